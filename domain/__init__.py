@@ -1,0 +1,1 @@
+"""Aggregates, events, refs, policies and errors. No I/O, no SQL, no clock."""

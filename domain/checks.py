@@ -1,0 +1,117 @@
+"""Checks on arguments. Each returns its argument in the form that is stored."""
+
+import json
+import re
+from datetime import UTC, datetime, timedelta
+
+from ebbstore.domain.errors import InvalidInput, LimitExceeded, NotFound
+from ebbstore.domain.refs import Meta
+from ebbstore.domain.text import compact_json, to_bytes, well_formed
+
+MAX_NAME = 256
+MAX_META = 4096
+# Longer durations are cut to this, so that every deadline is a valid datetime.
+LONGEST = timedelta(days=365_000)
+_LARGEST = 2**62
+_ID = re.compile(r"[0-9a-f]{32}")
+
+
+def wrong_type(what: str, wanted: str, value: object) -> InvalidInput:
+    return InvalidInput(f"{what} must be {wanted}, not {type(value).__name__}.")
+
+
+def name(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(what, "a str", value)
+    if len(value) > MAX_NAME:
+        raise LimitExceeded(f"{what} has {len(value)} characters; the limit is {MAX_NAME}.")
+    if not value:
+        raise InvalidInput(f"{what} must not be empty.")
+    if well_formed(value) != value:
+        raise InvalidInput(f"{what} holds a lone surrogate: {value!r}. Use well-formed text.")
+    return str.__str__(value)
+
+
+def optional_name(value: object, what: str) -> str | None:
+    return None if value is None else name(value, what)
+
+
+def record_id(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(f"The id of a {what}", "a str", value)
+    if not _ID.fullmatch(value):
+        raise no_such(what, value)
+    return value
+
+
+def no_such(what: str, id: str) -> NotFound:
+    return NotFound(f"There is no {what} with the id {id[:MAX_NAME]!r}, or it was erased.")
+
+
+def meta(value: object) -> Meta | None:
+    if value is None:
+        return None
+    if not isinstance(value, dict):
+        raise wrong_type("meta", "a dict", value)
+    size = len(to_bytes(compact_json(value)))
+    if size > MAX_META:
+        raise LimitExceeded(f"meta is {size} bytes as JSON; the limit is {MAX_META}.")
+    copy: Meta = json.loads(json.dumps(value))
+    return copy
+
+
+def moment(value: object, what: str) -> datetime:
+    if not isinstance(value, datetime):
+        raise wrong_type(what, "a datetime", value)
+    if value.utcoffset() is None:
+        raise InvalidInput(f"{what} has no time zone. Use an aware datetime, such as one in UTC.")
+    try:
+        utc = value.astimezone(UTC)
+    except OverflowError:
+        raise InvalidInput(f"{what} is outside the range of dates in UTC.") from None
+    # A subclass, such as a test library's frozen time, would not serialise.
+    return datetime.combine(utc.date(), utc.timetz())
+
+
+def duration(value: object, what: str, *, zero: bool = True) -> timedelta:
+    if not isinstance(value, timedelta):
+        raise wrong_type(what, "a timedelta", value)
+    if value.days < 0 or not (zero or value):
+        raise InvalidInput(f"{what} must be {'zero or more' if zero else 'positive'}, not {value}.")
+    return min(value, LONGEST)
+
+
+def seconds(value: object, what: str) -> float | None:
+    """A timeout in real time."""
+    if value is None:
+        return None
+    if isinstance(value, int | float) and value >= 0:
+        return min(value, LONGEST.total_seconds())
+    if isinstance(value, int | float):
+        raise InvalidInput(f"{what} must be zero or more.")
+    return duration(value, what).total_seconds()
+
+
+def path(value: object, what: str) -> str:
+    text = value.__fspath__() if hasattr(value, "__fspath__") else value
+    if not isinstance(text, str):
+        raise wrong_type(what, "a path or a str", value)
+    if not text or "\0" in text:
+        raise InvalidInput(f"{what} must not be empty or hold a NUL.")
+    return text
+
+
+def count(value: object, what: str, least: int = 0) -> int:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise wrong_type(what, "an int", value)
+    if value < least:
+        raise InvalidInput(f"{what} must be at least {least}.")
+    return min(int(value), _LARGEST)
+
+
+def position(value: object, what: str, default: int) -> int:
+    return default if value is None else count(value, what)
+
+
+def last_position(value: object, what: str) -> int:
+    return position(value, what, _LARGEST)

@@ -1,0 +1,39 @@
+"""What happens to a conversation as a whole. Each of these events stands alone."""
+
+from dataclasses import dataclass
+
+from ebbstore.domain.event import Event
+
+
+@dataclass(frozen=True, kw_only=True)
+class EntriesRetracted(Event):
+    TOPIC = "ebb.conversation.retracted"
+
+    ids: tuple[str, ...]
+    entries: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversationPinned(Event):
+    TOPIC = "ebb.conversation.pinned"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversationUnpinned(Event):
+    TOPIC = "ebb.conversation.unpinned"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversationForked(Event):
+    """Opens a fork. It does not name the source, which may be erased later."""
+
+    TOPIC = "ebb.conversation.forked"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversationErased(Event):
+    """Every earlier event with this `token` is now blank. `conversation` is empty."""
+
+    TOPIC = "ebb.conversation.erased"
+
+    name_hash: str

@@ -1,0 +1,227 @@
+"""What the public API returns."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from ebbstore.domain.refs import Meta, Ref, Value
+
+T = TypeVar("T")
+EntryKind: TypeAlias = Literal["submission", "message", "stream", "output"]
+ProblemKind: TypeAlias = Literal["chain", "seal", "view", "missing", "corrupt", "orphan"]
+
+_new, _set = object.__new__, object.__setattr__
+
+
+def assemble(cls: type[T], fields: dict[str, Any]) -> T:
+    """Make a frozen dataclass from trusted fields, several times faster than its __init__."""
+    made = _new(cls)
+    _set(made, "__dict__", fields)
+    return made
+
+
+def amend(original: T, **changes: object) -> T:
+    return assemble(type(original), vars(original) | changes)
+
+
+class SubmissionState(StrEnum):
+    UNREADY = "unready"
+    QUEUED = "queued"
+    RUNNING = "running"
+    JOINED = "joined"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    ABORTED = "aborted"
+
+    @property
+    def settled(self) -> bool:
+        return self in ("completed", "failed", "aborted")
+
+
+class StreamState(StrEnum):
+    STREAMING = "streaming"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    INTERRUPTED = "interrupted"
+
+
+@dataclass(frozen=True)
+class Output:
+    id: str
+    conversation: str
+    tool: str
+    ref: Ref
+    at: datetime
+    meta: Meta | None
+
+
+@dataclass(frozen=True)
+class Message:
+    id: str
+    conversation: str
+    role: str
+    ref: Ref
+    at: datetime
+    meta: Meta | None
+
+
+@dataclass(frozen=True)
+class Submission:
+    id: str
+    conversation: str
+    state: SubmissionState
+    attempts: int
+    max_attempts: int
+    message: Ref
+    attachments: tuple[Ref, ...]
+    error: str | None
+    meta: Meta | None
+    stream_id: str | None
+    joined_to: str | None
+    lease_until: datetime | None
+    deadline: datetime | None
+    at: datetime
+
+
+@dataclass(frozen=True)
+class Stream:
+    id: str
+    conversation: str
+    state: StreamState
+    chunk_count: int
+    message: Ref | None
+    error: str | None
+    meta: Meta | None
+    at: datetime
+
+
+@dataclass(frozen=True)
+class Chunk:
+    seq: int
+    data: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A line of a timeline. `value` is the whole value or None, never a preview."""
+
+    position: int
+    kind: EntryKind
+    id: str
+    at: datetime
+    role: str | None
+    tool: str | None
+    meta: Meta | None
+    ref: Ref | None
+    expired: bool
+    value: Value | None
+
+
+@dataclass(frozen=True)
+class Conversation:
+    id: str
+    token: int
+    started_at: datetime
+    active_at: datetime
+    entries: int
+    unsettled: int
+    pinned: bool
+
+
+@dataclass(frozen=True)
+class ConversationState:
+    """A conversation as it stood at a position. `expired` holds the ids of refs."""
+
+    submissions: tuple[Submission, ...]
+    messages: tuple[Message, ...]
+    outputs: tuple[Output, ...]
+    streams: tuple[Stream, ...]
+    retracted: frozenset[str]
+    expired: frozenset[str]
+    pinned: bool
+
+
+@dataclass(frozen=True)
+class LogEntry:
+    """`conversation` is None for an erasure, which names only its token."""
+
+    position: int
+    conversation: str | None
+    topic: str
+    at: datetime
+    data: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TickReport:
+    values: int
+    streams: int
+    more: bool
+
+
+@dataclass(frozen=True)
+class ReconcileReport:
+    requeued: int = 0
+    failed: int = 0
+    aborted: int = 0
+    readied: int = 0
+    errors: int = 0
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What an erasure removed. `shared` counts values that another conversation still owns."""
+
+    token: int
+    position: int
+    at: datetime
+    events: int
+    entries: int
+    values: int
+    value_bytes: int
+    shared: int
+    chunks: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: ProblemKind
+    detail: str
+    position: int | None = None
+    ref: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.detail}"
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`values` were read and hashed, `expired` ones are rightly gone, `erased` counts events."""
+
+    ok: bool
+    problems: tuple[Problem, ...]
+    seal: str
+    events: int
+    values: int
+    expired: int
+    erased: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """`values` counts sidecars, equal ones once; `stored_bytes` is their size compressed."""
+
+    events: int
+    conversations: int
+    values: int
+    value_bytes: int
+    stored_bytes: int
+    spooled_bytes: int
+    pending_bytes: int
+    chunk_bytes: int
+    file_bytes: int
+    unready: int
+    runnable: int
+    running: int
+    next_due: datetime | None

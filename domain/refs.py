@@ -1,0 +1,166 @@
+"""Values, and the refs that stand for them in events."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal, Protocol, TypeAlias
+
+import xxhash
+
+from ebbstore.domain.errors import InvalidInput
+from ebbstore.domain.text import (
+    EDGE_BYTES,
+    INLINE_BYTES,
+    abridge,
+    compact_json,
+    to_bytes,
+    to_text,
+    well_formed,
+)
+
+PART_BYTES = 256 * 1024
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """Bytes or a binary file, with a media type and a name."""
+
+    data: bytes | Readable
+    media_type: str = "application/octet-stream"
+    name: str | None = None
+
+
+Kind: TypeAlias = Literal["text", "json", "bytes"]
+Value: TypeAlias = str | bytes | dict[str, Any] | list[Any]
+ValueInput: TypeAlias = str | bytes | dict[Any, Any] | list[Any] | Readable | Attachment
+Meta: TypeAlias = dict[str, Any]
+
+MEDIA_TYPES: dict[Kind, str] = {
+    "text": "text/plain",
+    "json": "application/json",
+    "bytes": Attachment.media_type,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ref:
+    """One owner's share of a value: what is known of it without loading it."""
+
+    id: str
+    kind: Kind
+    size: int
+    sha256: str
+    xxh3: str
+    media_type: str
+    preview: str
+    truncated: bool
+    name: str | None = None
+    expires_at: datetime | None = None
+
+    def matches(self, value: ValueInput) -> bool:
+        """Was this the value? Still answers after expiry."""
+        kind, source = serialise(value)
+        digest = hashlib.sha256()
+        for piece in pieces(source):
+            digest.update(piece)
+        return kind == self.kind and digest.hexdigest() == self.sha256
+
+
+def ref_id(owner: str, slot: int = 0) -> str:
+    """Slot 0 is the owner's own value. Attachments count from 1."""
+    return f"{owner}.{slot}"
+
+
+def is_inline(kind: Kind, size: int) -> bool:
+    return size <= INLINE_BYTES and kind != "bytes"
+
+
+def serialise(value: object) -> tuple[Kind, bytes | Readable]:
+    if isinstance(value, str):
+        return "text", to_bytes(value)
+    if isinstance(value, dict | list | tuple):
+        return "json", to_bytes(compact_json(value))
+    data: Any = value.data if isinstance(value, Attachment) else value
+    if isinstance(data, bytes | bytearray | memoryview):
+        return "bytes", bytes(data)
+    if hasattr(data, "read"):
+        return "bytes", data
+    wanted = "A value must be a str, a dict, a list," if data is value else "An attachment must be"
+    raise InvalidInput(f"{wanted} bytes or a binary file, not {type(data).__name__}.")
+
+
+def deserialise(kind: Kind, data: bytes) -> Value:
+    if kind == "bytes":
+        return data
+    value: Value = to_text(data) if kind == "text" else json.loads(to_text(data))
+    return value
+
+
+def pieces(source: bytes | Readable) -> Iterator[bytes]:
+    if isinstance(source, bytes):
+        for start in range(0, len(source), PART_BYTES):
+            yield source[start : start + PART_BYTES]
+        return
+    while True:
+        # A text file is refused before it is read, which could fail on its encoding.
+        piece = None if getattr(source, "encoding", None) else source.read(PART_BYTES)
+        if not isinstance(piece, bytes | bytearray):
+            raise InvalidInput("A file must give bytes when read. Open it with mode 'rb'.")
+        if not piece:
+            return
+        yield bytes(piece)
+
+
+class Measure:
+    """Takes a value in pieces and keeps what its ref needs."""
+
+    def __init__(self, kind: Kind, media_type: str | None = None, name: str | None = None) -> None:
+        self.kind = kind
+        self.size = 0
+        self._media_type = media_type or MEDIA_TYPES[kind]
+        self._name = name
+        self._sha256 = hashlib.sha256()
+        self._xxh3 = xxhash.xxh3_64()
+        self._head = self._tail = b""
+
+    def update(self, piece: bytes) -> None:
+        if self.size < INLINE_BYTES:
+            self._head += piece[: INLINE_BYTES - self.size]
+        self._tail = (self._tail + piece[-EDGE_BYTES:])[-EDGE_BYTES:]
+        self.size += len(piece)
+        self._sha256.update(piece)
+        self._xxh3.update(piece)
+
+    @property
+    def sha256(self) -> str:
+        return self._sha256.hexdigest()
+
+    def describe(self, id: str, expires_at: datetime | None = None) -> tuple[Ref, str | None]:
+        """The ref, and the exact text where the event holds it but the preview cannot."""
+        preview, exact, truncated = "", None, True
+        if is_inline(self.kind, self.size):
+            text = to_text(self._head)
+            preview, expires_at = well_formed(text), None
+            truncated = preview != text
+            exact = text if truncated else None
+        elif self.kind != "bytes":
+            preview = abridge(self._head, self._tail, self.size)
+        ref = Ref(
+            id=id,
+            kind=self.kind,
+            size=self.size,
+            sha256=self.sha256,
+            xxh3=self._xxh3.hexdigest(),
+            media_type=self._media_type,
+            preview=preview,
+            truncated=truncated,
+            name=self._name,
+            expires_at=expires_at,
+        )
+        return ref, exact
