@@ -1,0 +1,51 @@
+"""The built-in views. Each is a function of the log, applied in the writing transaction.
+
+Views hold positions, tokens and salted hashes, never users' text: SQLite leaves stale copies of
+rows that it moves, and an erasure could not reach those.
+"""
+
+from functools import cache
+
+from ebbstore.domain.event import EVENT_TYPES, Event
+from ebbstore.projections import (
+    conversations,
+    keys,
+    queue,
+    stream_retention,
+    streams,
+    timeline,
+    value_retention,
+)
+from ebbstore.projections.view import Handler, Sql
+
+# The timeline is last, because the others find an erased conversation's rows through it.
+VIEWS = (
+    conversations.view,
+    keys.view,
+    queue.view,
+    streams.view,
+    value_retention.view,
+    stream_retention.view,
+    timeline.view,
+)
+
+
+@cache
+def _handlers(topic: str) -> list[Handler[Event]]:
+    event_type = EVENT_TYPES[topic]
+    return [
+        handler for view in VIEWS for base, handler in view.handlers if issubclass(event_type, base)
+    ]
+
+
+def apply(sql: Sql, position: int, event: Event) -> None:
+    for handler in _handlers(event.TOPIC):
+        handler(sql, position, event)
+
+
+def recreate(sql: Sql) -> None:
+    """Leave every view as it is before the first event."""
+    for view in VIEWS:
+        for table in view.tables:
+            sql.define(f"DROP TABLE IF EXISTS {table}")
+        sql.define(view.schema)

@@ -1,0 +1,155 @@
+"""Which conversations exist, when each was last active, and which were erased."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from ebbstore.domain.conversation import (
+    ConversationErased,
+    ConversationForked,
+    ConversationPinned,
+    ConversationUnpinned,
+    EntriesRetracted,
+)
+from ebbstore.domain.event import EntryAdded, Event
+from ebbstore.domain.records import Conversation
+from ebbstore.domain.submission_events import SubmissionSettled
+from ebbstore.projections.view import Row, Sql, View, micros, salted, scalar
+
+view = View(
+    {"conversations": ("token",), "totals": ("id",)},
+    """
+    CREATE TABLE conversations (
+        token INTEGER PRIMARY KEY,
+        name_hash BLOB NOT NULL,
+        active_at INTEGER,
+        entries INTEGER NOT NULL DEFAULT 0,
+        unsettled INTEGER NOT NULL DEFAULT 0,
+        pinned INTEGER NOT NULL DEFAULT 0,
+        erased INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE UNIQUE INDEX conversations_by_name ON conversations (name_hash);
+    CREATE INDEX conversations_by_activity ON conversations (active_at, token);
+    -- One row, so that stats need not count.
+    CREATE TABLE totals (id INTEGER PRIMARY KEY, conversations INTEGER NOT NULL);
+    INSERT INTO totals VALUES (1, 0);
+    """,
+)
+
+IS_PINNED = "COALESCE((SELECT pinned FROM conversations WHERE token = ?), 0)"
+_SELECT = (
+    "SELECT c.token, active_at, entries, unsettled, pinned, aggregate, version, topic, content"
+    " FROM conversations c CROSS JOIN events e WHERE e.position = c.token AND"
+)
+_IDLE = (
+    "active_at <= ? AND unsettled = 0"
+    " AND NOT EXISTS (SELECT 1 FROM streams s WHERE s.token = c.token AND s.state = 'streaming')"
+)
+
+
+def _open(sql: Sql, event: Event, entries: int = 0, unsettled: int = 0) -> None:
+    name_hash = salted(sql, event.conversation)
+    sql.run(
+        "INSERT INTO conversations (token, name_hash, active_at, entries, unsettled)"
+        " VALUES (?, ?, ?, ?, ?)",
+        (event.token, name_hash, micros(event.timestamp), entries, unsettled),
+    )
+    sql.run("UPDATE totals SET conversations = conversations + 1")
+
+
+@view.on(EntryAdded)
+def _added(sql: Sql, position: int, event: EntryAdded) -> None:
+    unsettled = int(event.KIND == "submission")
+    if position == event.token:
+        _open(sql, event, 1, unsettled)
+        return
+    at = micros(event.timestamp)
+    sql.run(
+        "UPDATE conversations SET entries = entries + 1, unsettled = unsettled + ?,"
+        " active_at = CASE WHEN active_at > ? THEN active_at ELSE ? END WHERE token = ?",
+        (unsettled, at, at, event.token),
+    )
+
+
+@view.on(SubmissionSettled)
+def _settled(sql: Sql, position: int, event: SubmissionSettled) -> None:
+    sql.run("UPDATE conversations SET unsettled = unsettled - 1 WHERE token = ?", (event.token,))
+
+
+@view.on(EntriesRetracted)
+def _retracted(sql: Sql, position: int, event: EntriesRetracted) -> None:
+    params = (len(event.entries), event.token)
+    sql.run("UPDATE conversations SET entries = entries - ? WHERE token = ?", params)
+
+
+@view.on(ConversationForked)
+def _forked(sql: Sql, position: int, event: ConversationForked) -> None:
+    _open(sql, event)
+
+
+@view.on(ConversationPinned)
+def _pinned(sql: Sql, position: int, event: ConversationPinned) -> None:
+    if position == event.token:
+        _open(sql, event)
+    sql.run("UPDATE conversations SET pinned = 1 WHERE token = ?", (event.token,))
+
+
+@view.on(ConversationUnpinned)
+def _unpinned(sql: Sql, position: int, event: ConversationUnpinned) -> None:
+    sql.run("UPDATE conversations SET pinned = 0 WHERE token = ?", (event.token,))
+
+
+@view.on(ConversationErased)
+def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
+    # In a rebuild the earlier events are blank, and there is no row to replace.
+    sql.run(
+        "UPDATE totals SET conversations = conversations"
+        " - (SELECT count(*) FROM conversations WHERE token = ?)",
+        (event.token,),
+    )
+    sql.run("DELETE FROM conversations WHERE token = ?", (event.token,))
+    sql.run(
+        "INSERT INTO conversations (token, name_hash, erased) VALUES (?, ?, 1)",
+        (event.token, bytes.fromhex(event.name_hash)),
+    )
+
+
+class Found(NamedTuple):
+    token: int
+    entries: int
+    unsettled: int
+    pinned: int
+    erased: int
+
+
+def find(sql: Sql, conversation: str) -> Found | None:
+    row = sql.one(
+        "SELECT token, entries, unsettled, pinned, erased FROM conversations WHERE name_hash = ?",
+        (salted(sql, conversation),),
+    )
+    return None if row is None else Found._make(row)
+
+
+def total(sql: Sql) -> int:
+    return int(scalar(sql, "SELECT conversations FROM totals"))
+
+
+def named(sql: Sql, conversation: str) -> Row | None:
+    return sql.one(f"{_SELECT} erased = 0 AND name_hash = ?", (salted(sql, conversation),))
+
+
+def is_idle(sql: Sql, token: int, since: datetime) -> bool:
+    query = f"SELECT 1 FROM conversations c WHERE token = ? AND {_IDLE}"
+    return sql.one(query, (token, micros(since))) is not None
+
+
+def page(
+    sql: Sql, idle_since: datetime | None, after: Conversation | None, limit: int
+) -> list[Row]:
+    token = after.token if after else 0
+    if idle_since is None:
+        query = f"{_SELECT} erased = 0 AND c.token > ? ORDER BY c.token LIMIT ?"
+        return sql.all(query, (token, limit))
+    return sql.all(
+        f"{_SELECT} (active_at, c.token) > (?, ?) AND {_IDLE} ORDER BY active_at, c.token LIMIT ?",
+        (micros(after.active_at) if after else -(2**62), token, micros(idle_since), limit),
+    )

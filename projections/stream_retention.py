@@ -1,0 +1,91 @@
+"""When each stream's chunks are next looked at. A row lives as long as the chunks do."""
+
+from datetime import datetime
+
+from ebbstore.domain.conversation import (
+    ConversationErased,
+    ConversationPinned,
+    ConversationUnpinned,
+)
+from ebbstore.domain.stream import ChunksExpired, StreamEvent, StreamMessageKept, StreamStarted
+from ebbstore.projections.conversations import IS_PINNED
+from ebbstore.projections.timeline import IN_CONVERSATION
+from ebbstore.projections.view import Sql, View, micros, optional_moment, scalar
+
+# A pin delays the removal of chunks, but not the marking and salvage that come before it.
+_ARMED = "(pinned = 0 OR has_message = 0)"
+_EXPIRED = "(has_message = 1 AND pinned = 0 AND due <= ?)"
+
+view = View(
+    {"stream_retention": ("position",)},
+    f"""
+    CREATE TABLE stream_retention (
+        position INTEGER PRIMARY KEY,
+        id TEXT NOT NULL,
+        token INTEGER NOT NULL,
+        due INTEGER NOT NULL,
+        has_message INTEGER NOT NULL,
+        pinned INTEGER NOT NULL
+    );
+    CREATE INDEX stream_retention_by_due ON stream_retention (due) WHERE {_ARMED};
+    """,
+)
+
+
+@view.on(StreamEvent)
+def _changed(sql: Sql, position: int, event: StreamEvent) -> None:
+    due = micros(event.changes().get("due"))
+    if isinstance(event, StreamStarted):
+        row = (position, event.originator_id, event.token, due, event.token)
+        sql.run(f"INSERT INTO stream_retention VALUES (?, ?, ?, ?, 0, {IS_PINNED})", row)
+    elif due is not None:
+        sql.run("UPDATE stream_retention SET due = ? WHERE position = ?", (due, event.entry))
+
+
+@view.on(StreamMessageKept)
+def _message_kept(sql: Sql, position: int, event: StreamMessageKept) -> None:
+    sql.run("UPDATE stream_retention SET has_message = 1 WHERE position = ?", (event.entry,))
+
+
+@view.on(ChunksExpired)
+def _expired(sql: Sql, position: int, event: ChunksExpired) -> None:
+    sql.run("DELETE FROM stream_retention WHERE position = ?", (event.entry,))
+
+
+@view.on(ConversationPinned)
+def _pinned(sql: Sql, position: int, event: ConversationPinned) -> None:
+    sql.run(
+        f"UPDATE stream_retention SET pinned = 1 WHERE {IN_CONVERSATION} AND NOT {_EXPIRED}",
+        (event.token, micros(event.timestamp)),
+    )
+
+
+@view.on(ConversationUnpinned)
+def _unpinned(sql: Sql, position: int, event: ConversationUnpinned) -> None:
+    sql.run(f"UPDATE stream_retention SET pinned = 0 WHERE {IN_CONVERSATION}", (event.token,))
+
+
+@view.on(ConversationErased)
+def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
+    sql.run(f"DELETE FROM stream_retention WHERE {IN_CONVERSATION}", (event.token,))
+
+
+def is_expired(sql: Sql, position: int, now: datetime) -> bool:
+    """Chunks are expired from their deadline on, but never before the message is safe."""
+    query = f"SELECT 1 FROM stream_retention WHERE position = ? AND NOT {_EXPIRED}"
+    return sql.one(query, (position, micros(now))) is None
+
+
+def due(sql: Sql, now: datetime, limit: int) -> list[str]:
+    query = f"SELECT id FROM stream_retention WHERE {_ARMED} AND due <= ? ORDER BY due LIMIT ?"
+    return [id for (id,) in sql.all(query, (micros(now), limit))]
+
+
+def next_due(sql: Sql) -> datetime | None:
+    query = f"SELECT due FROM stream_retention WHERE {_ARMED} ORDER BY due LIMIT 1"
+    return optional_moment(scalar(sql, query))
+
+
+def without_message(sql: Sql, token: int) -> list[str]:
+    query = f"SELECT id FROM stream_retention WHERE {IN_CONVERSATION} AND has_message = 0"
+    return [id for (id,) in sql.all(query, (token,))]

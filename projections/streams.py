@@ -1,0 +1,38 @@
+"""The state of each stream: what fences its writer and ends its followers."""
+
+from ebbstore.domain.conversation import ConversationErased
+from ebbstore.domain.stream import StreamEnded, StreamStarted
+from ebbstore.projections.timeline import IN_CONVERSATION
+from ebbstore.projections.view import Sql, View
+
+view = View(
+    {"streams": ("position",)},
+    """
+    CREATE TABLE streams (
+        position INTEGER PRIMARY KEY,
+        id TEXT NOT NULL,
+        token INTEGER NOT NULL,
+        state TEXT NOT NULL,
+        chunk_count INTEGER
+    );
+    -- A conversation with a live stream is not idle.
+    CREATE INDEX streams_live ON streams (token) WHERE state = 'streaming';
+    """,
+)
+
+
+@view.on(StreamStarted)
+def _started(sql: Sql, position: int, event: StreamStarted) -> None:
+    row = (position, event.originator_id, event.token, event.changes()["state"].value)
+    sql.run("INSERT INTO streams VALUES (?, ?, ?, ?, NULL)", row)
+
+
+@view.on(StreamEnded)
+def _ended(sql: Sql, position: int, event: StreamEnded) -> None:
+    params = (event.STATE.value, event.chunk_count, event.entry)
+    sql.run("UPDATE streams SET state = ?, chunk_count = ? WHERE position = ?", params)
+
+
+@view.on(ConversationErased)
+def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
+    sql.run(f"DELETE FROM streams WHERE {IN_CONVERSATION}", (event.token,))

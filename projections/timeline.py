@@ -1,0 +1,64 @@
+"""Each conversation's entries in order. Rows point at events, so a preview is stored once."""
+
+from ebbstore.domain.conversation import ConversationErased, EntriesRetracted
+from ebbstore.domain.event import EntryAdded
+from ebbstore.domain.stream import StreamMessageKept
+from ebbstore.projections.view import Sql, View
+
+view = View(
+    {"timeline": ("token", "retracted", "position")},
+    """
+    -- `retracted` is in the key, so that a page never steps over hidden entries.
+    CREATE TABLE timeline (
+        token INTEGER NOT NULL,
+        retracted INTEGER NOT NULL,
+        position INTEGER NOT NULL,
+        kind TEXT NOT NULL,
+        message INTEGER,
+        PRIMARY KEY (token, retracted, position)
+    ) WITHOUT ROWID;
+    """,
+)
+
+# Lets another view reach one conversation's rows without an index of its own.
+IN_CONVERSATION = "position IN (SELECT position FROM timeline WHERE token = ?)"
+
+
+@view.on(EntryAdded)
+def _added(sql: Sql, position: int, event: EntryAdded) -> None:
+    sql.run("INSERT INTO timeline VALUES (?, 0, ?, ?, NULL)", (event.token, position, event.KIND))
+
+
+@view.on(StreamMessageKept)
+def _message_kept(sql: Sql, position: int, event: StreamMessageKept) -> None:
+    sql.run(
+        "UPDATE timeline SET message = ? WHERE token = ? AND retracted IN (0, 1) AND position = ?",
+        (position, event.token, event.entry),
+    )
+
+
+@view.on(EntriesRetracted)
+def _retracted(sql: Sql, position: int, event: EntriesRetracted) -> None:
+    sql.many(
+        "UPDATE timeline SET retracted = 1 WHERE token = ? AND retracted = 0 AND position = ?",
+        [(event.token, entry) for entry in event.entries],
+    )
+
+
+@view.on(ConversationErased)
+def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
+    sql.run("DELETE FROM timeline WHERE token = ?", (event.token,))
+
+
+def is_visible(sql: Sql, token: int, position: int) -> bool:
+    query = "SELECT 1 FROM timeline WHERE token = ? AND retracted = 0 AND position = ?"
+    return sql.one(query, (token, position)) is not None
+
+
+def positions(sql: Sql, token: int, after: int, until: int, limit: int) -> list[int]:
+    rows = sql.all(
+        "SELECT position FROM timeline WHERE token = ? AND retracted = 0"
+        " AND position > ? AND position <= ? ORDER BY position LIMIT ?",
+        (token, after, until, limit),
+    )
+    return [position for (position,) in rows]

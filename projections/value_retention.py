@@ -1,0 +1,143 @@
+"""Each owner's share of a sidecar value: its deadline, and what holds it."""
+
+from datetime import datetime
+
+from ebbstore.domain.conversation import (
+    ConversationErased,
+    ConversationPinned,
+    ConversationUnpinned,
+)
+from ebbstore.domain.event import ExpiryEvent, ValueEvent
+from ebbstore.domain.refs import is_inline
+from ebbstore.domain.submission_events import SubmissionSettled
+from ebbstore.projections.conversations import IS_PINNED
+from ebbstore.projections.timeline import IN_CONVERSATION
+from ebbstore.projections.view import Row, Sql, View, micros, optional_moment, salted, scalar
+
+_ARMED = "expires_at IS NOT NULL AND expired = 0 AND held_by IS NULL AND pinned = 0"
+# A value is expired from the instant of its deadline, tick or no tick, unless it is held.
+IS_EXPIRED = f"(expired = 1 OR ({_ARMED} AND expires_at <= ?))"
+
+view = View(
+    {"value_retention": ("position", "slot")},
+    f"""
+    CREATE TABLE value_retention (
+        position INTEGER NOT NULL,
+        slot INTEGER NOT NULL,
+        token INTEGER NOT NULL,
+        fingerprint BLOB NOT NULL,
+        size INTEGER NOT NULL,
+        expires_at INTEGER,
+        held_by TEXT,
+        pinned INTEGER NOT NULL,
+        expired INTEGER NOT NULL,
+        PRIMARY KEY (position, slot)
+    ) WITHOUT ROWID;
+    -- What is held is not in this index, so the tick never steps over it.
+    CREATE INDEX value_retention_by_deadline ON value_retention (expires_at) WHERE {_ARMED};
+    -- Does anybody still own these bytes?
+    CREATE INDEX value_retention_by_value ON value_retention (fingerprint) WHERE expired = 0;
+    CREATE INDEX value_retention_by_holder ON value_retention (held_by) WHERE held_by IS NOT NULL;
+    """,
+)
+
+
+def fingerprint(sql: Sql, sha256: str) -> bytes:
+    """Names a value's bytes without putting its digest in an index."""
+    return salted(sql, sha256)
+
+
+@view.on(ValueEvent)
+def _kept(sql: Sql, position: int, event: ValueEvent) -> None:
+    for slot, ref in enumerate(event.refs()):
+        if not is_inline(ref.kind, ref.size):
+            share = (event.entry, slot, event.token, fingerprint(sql, ref.sha256), ref.size)
+            sql.run(
+                f"INSERT INTO value_retention VALUES (?, ?, ?, ?, ?, ?, ?, {IS_PINNED}, 0)",
+                (*share, micros(ref.expires_at), event.holder(), event.token),
+            )
+
+
+@view.on(SubmissionSettled)
+def _settled(sql: Sql, position: int, event: SubmissionSettled) -> None:
+    sql.run(
+        "UPDATE value_retention SET held_by = NULL,"
+        " expires_at = CASE WHEN slot > 0 THEN ? ELSE expires_at END WHERE held_by = ?",
+        (micros(event.attachments_expire_at), event.originator_id),
+    )
+
+
+@view.on(ExpiryEvent)
+def _expired(sql: Sql, position: int, event: ExpiryEvent) -> None:
+    sql.run(
+        "UPDATE value_retention SET expired = 1 WHERE position = ? AND expires_at IS NOT NULL",
+        (event.entry,),
+    )
+
+
+@view.on(ConversationPinned)
+def _pinned(sql: Sql, position: int, event: ConversationPinned) -> None:
+    sql.run(
+        f"UPDATE value_retention SET pinned = 1 WHERE {IN_CONVERSATION} AND NOT {IS_EXPIRED}",
+        (event.token, micros(event.timestamp)),
+    )
+
+
+@view.on(ConversationUnpinned)
+def _unpinned(sql: Sql, position: int, event: ConversationUnpinned) -> None:
+    sql.run(f"UPDATE value_retention SET pinned = 0 WHERE {IN_CONVERSATION}", (event.token,))
+
+
+@view.on(ConversationErased)
+def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
+    sql.run(f"DELETE FROM value_retention WHERE {IN_CONVERSATION}", (event.token,))
+
+
+def share(sql: Sql, position: int, slot: int, now: datetime) -> Row | None:
+    """Whether the share is expired, and its deadline."""
+    query = f"SELECT {IS_EXPIRED}, expires_at FROM value_retention WHERE position = ? AND slot = ?"
+    return sql.one(query, (micros(now), position, slot))
+
+
+def due(sql: Sql, now: datetime, limit: int) -> list[int]:
+    """The entries that own values due by now, earliest first, once for each value."""
+    rows = sql.all(
+        f"SELECT position FROM value_retention WHERE {_ARMED} AND expires_at <= ?"
+        " ORDER BY expires_at LIMIT ?",
+        (micros(now), limit),
+    )
+    return [position for (position,) in rows]
+
+
+def due_in(sql: Sql, position: int, now: datetime) -> list[bytes]:
+    rows = sql.all(
+        f"SELECT fingerprint FROM value_retention WHERE position = ? AND expired = 0"
+        f" AND {IS_EXPIRED}",
+        (position, micros(now)),
+    )
+    return [found for (found,) in rows]
+
+
+def next_due(sql: Sql) -> datetime | None:
+    query = f"SELECT expires_at FROM value_retention WHERE {_ARMED} ORDER BY expires_at LIMIT 1"
+    return optional_moment(scalar(sql, query))
+
+
+def has_expired(sql: Sql, position: int) -> bool:
+    query = "SELECT 1 FROM value_retention WHERE position = ? AND expired = 1 LIMIT 1"
+    return sql.one(query, (position,)) is not None
+
+
+def is_owned(sql: Sql, value: bytes, apart_from: int = 0) -> bool:
+    query = "SELECT 1 FROM value_retention WHERE fingerprint = ? AND expired = 0 AND token <> ?"
+    return sql.one(f"{query} LIMIT 1", (value, apart_from)) is not None
+
+
+def owned_by(sql: Sql, token: int, after: int, limit: int) -> list[Row]:
+    """For a page of a conversation's events: each position, with the fingerprints it owns."""
+    return sql.all(
+        "SELECT e.position, fingerprint FROM (SELECT position FROM events WHERE token = ?"
+        " AND position > ? ORDER BY position LIMIT ?) e LEFT JOIN value_retention v"
+        " ON v.position = e.position AND expired = 0 ORDER BY e.position",
+        (token, after, limit),
+    )

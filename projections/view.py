@@ -1,0 +1,77 @@
+"""The seam between the views and a database, and the shape of a view."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from ebbstore.domain.event import Event
+
+Row: TypeAlias = tuple[Any, ...]
+Params: TypeAlias = Sequence[object]
+
+
+class Sql(Protocol):
+    """An open transaction. Statements use `?`, and the SQL that SQLite and PostgreSQL share.
+
+    `run` and `many` return nothing, so that a server may be sent them late, with the next read.
+    """
+
+    salt: bytes
+    writes: int  # how many writing statements have been given
+
+    def run(self, statement: str, params: Params = (), /) -> None: ...
+    def many(self, statement: str, rows: Iterable[Params], /) -> None: ...
+    def one(self, query: str, params: Params = (), /) -> Row | None: ...
+    def all(self, query: str, params: Params = (), /) -> list[Row]: ...
+    def has_table(self, table: str, /) -> bool: ...
+    def define(self, script: str, /) -> None:
+        """Run DDL that is written in SQLite's dialect."""
+
+
+E = TypeVar("E", bound=Event)
+Handler: TypeAlias = Callable[[Sql, int, E], None]
+
+
+class View:
+    def __init__(self, tables: dict[str, tuple[str, ...]], schema: str) -> None:
+        """`tables` gives each table's primary key, whose columns come first in the table."""
+        self.tables = tables
+        self.schema = schema
+        self.handlers: list[tuple[type[Event], Handler[Any]]] = []
+
+    def on(self, event_type: type[E]) -> Callable[[Handler[E]], Handler[E]]:
+        def register(handler: Handler[E]) -> Handler[E]:
+            self.handlers.append((event_type, handler))
+            return handler
+
+        return register
+
+
+def scalar(sql: Sql, query: str, params: Params = ()) -> Any:
+    row = sql.one(query, params)
+    return None if row is None else row[0]
+
+
+def marks(values: Sequence[object]) -> str:
+    return ",".join("?" * len(values))
+
+
+def salted(sql: Sql, text: str) -> bytes:
+    return hashlib.sha256(sql.salt + text.encode()).digest()
+
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def micros(moment: datetime | None) -> int | None:
+    return None if moment is None else (moment - _EPOCH) // _MICROSECOND
+
+
+def moment(stored: int) -> datetime:
+    return _EPOCH + _MICROSECOND * stored
+
+
+def optional_moment(stored: int | None) -> datetime | None:
+    return None if stored is None else _EPOCH + _MICROSECOND * stored
