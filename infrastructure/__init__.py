@@ -1,0 +1,1 @@
+"""Databases, the log, sidecars, the one write path and the background threads."""

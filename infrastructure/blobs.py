@@ -1,0 +1,190 @@
+"""The life of a sidecar in the database: staged, owned, and in the end garbage.
+
+A blob with a bucket goes from `spooled` to `uploaded`. One without stays `kept`.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from ebbstore.domain.errors import Conflict
+from ebbstore.domain.refs import Measure, pieces
+from ebbstore.infrastructure import parts
+from ebbstore.infrastructure.database import Database
+from ebbstore.infrastructure.ids import new_id
+from ebbstore.infrastructure.parts import Part
+from ebbstore.infrastructure.transaction import Transaction
+from ebbstore.projections import value_retention
+from ebbstore.projections.view import Sql, micros, optional_moment, scalar
+
+LEASE = timedelta(hours=1)
+# The writer uploads what it spooled. Only after this long does the tick step in.
+HEAD_START = timedelta(seconds=10)
+_SWEEP_BYTES = 4 * 2**20
+_SWEEP_BLOBS = 256
+
+
+@dataclass
+class Prepared:
+    """A value that is measured and compressed, but that no event owns yet."""
+
+    measure: Measure
+    blob: str | None = None  # None if the event will hold the value
+    unsaved: list[Part] = field(default_factory=list)
+    stored: int = 0
+    staged: bool = False
+    twin: bytes | None = None  # the bytes, if packing was skipped as an equal value is stored
+
+
+def insert_parts(sql: Sql, database: Database, blob: str, unsaved: Iterable[Part]) -> None:
+    sql.many(
+        "INSERT INTO parts VALUES (?, ?, ?, ?, ?)",
+        [(blob, n, check, database.padding(len(data)), data) for n, check, data in unsaved],
+    )
+
+
+def read_parts(sql: Sql, blob: str, first: int, count: int) -> list[Part]:
+    rows = sql.all(
+        "SELECT number, checksum, data FROM parts WHERE blob = ? AND number >= ? AND number < ?"
+        " ORDER BY number",
+        (blob, first, first + count),
+    )
+    return list(map(Part._make, rows))
+
+
+def state_of(sql: Sql, sha256: str) -> str | None:
+    query = "SELECT state FROM blobs WHERE fingerprint = ?"
+    state: str | None = scalar(sql, query, (value_retention.fingerprint(sql, sha256),))
+    return state
+
+
+def lease(sql: Sql, now: datetime, blob: str, *, first: bool) -> None:
+    """Start or extend an upload's hold on its staged parts."""
+    due = micros(now + LEASE)
+    if first:
+        sql.run("INSERT INTO blobs VALUES (?, 'staged', NULL, 0, 0, 0, ?, NULL, NULL)", (blob, due))
+    else:
+        # Updating first locks the row, so the tick cannot take it between the check and the commit.
+        sql.run("UPDATE blobs SET due = ? WHERE id = ? AND state = 'staged'", (due, blob))
+        require_staged(sql, blob)
+
+
+def require_staged(sql: Sql, blob: str) -> None:
+    if not is_staged(sql, blob):
+        raise Conflict("An upload stalled for over an hour and was removed. Write it again.")
+
+
+def is_staged(sql: Sql, blob: str) -> bool:
+    return sql.one("SELECT 1 FROM blobs WHERE id = ? AND state = 'staged'", (blob,)) is not None
+
+
+def keep(tx: Transaction, database: Database, value: Prepared, *, spool: bool = False) -> bool:
+    """Store a value unless an equal one is stored. True if its bytes wait for the bucket."""
+    if value.blob is None:
+        return False
+    sql, measure = tx.sql, value.measure
+    if state := state_of(sql, measure.sha256):
+        return state == "spooled"
+    blob, unsaved, stored = value.blob, value.unsaved, value.stored
+    if value.twin is not None:  # the equal value has gone since this one was prepared
+        blob = new_id()
+        unsaved = [parts.pack(blob, n, raw) for n, raw in enumerate(pieces(value.twin))]
+        stored = sum(len(part.data) for part in unsaved)
+    if value.staged:
+        require_staged(sql, blob)
+        sql.run("DELETE FROM blobs WHERE id = ?", (blob,))
+    due = tx.now + HEAD_START if spool else None
+    row = (blob, "spooled" if spool else "kept", value_retention.fingerprint(sql, measure.sha256))
+    sql.run(
+        "INSERT INTO blobs VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL)",
+        (*row, measure.size, stored, int(spool), micros(due)),
+    )
+    insert_parts(sql, database, blob, unsaved)
+    _tally(sql, 1, measure.size, stored)
+    tx.arm(due)
+    return spool
+
+
+def drop(tx: Transaction, fingerprint: bytes) -> int | None:
+    """Make garbage of a value whose last owner has gone, and return its size."""
+    sql = tx.sql
+    row = sql.one("SELECT id, size, stored FROM blobs WHERE fingerprint = ?", (fingerprint,))
+    if row is None:
+        return None
+    discard(tx, row[0])
+    _tally(sql, -1, -row[1], -row[2])
+    return int(row[1])
+
+
+def discard(tx: Transaction, blob: str) -> None:
+    """Make a blob garbage, with any uploads of it that are in progress."""
+    garbage = (
+        "UPDATE blobs SET bucket = CASE WHEN state = 'spooled' THEN 0 ELSE bucket END,"
+        " state = 'garbage', fingerprint = NULL, source = NULL, layout = NULL, due = ? WHERE"
+    )
+    tx.sql.run(f"{garbage} id = ?", (micros(tx.now), blob))
+    tx.sql.run(f"{garbage} source = ?", (micros(tx.now), blob))
+    tx.arm(tx.now)
+
+
+def abandon(tx: Transaction, staged: list[str]) -> bool:
+    """Discard those of an upload's blobs that no event took. True if there were any."""
+    left = [id for id in staged if is_staged(tx.sql, id)]
+    for blob in left:
+        discard(tx, blob)
+    return bool(left)
+
+
+def _tally(sql: Sql, blobs: int, size: int, stored: int) -> None:
+    sql.run(
+        "UPDATE usage SET blobs = blobs + ?, size = size + ?, stored = stored + ?",
+        (blobs, size, stored),
+    )
+
+
+def take_lapsed(tx: Transaction) -> None:
+    now = micros(tx.now)
+    for (blob,) in tx.sql.all(
+        "SELECT id FROM blobs WHERE bucket IN (0, 1) AND due <= ? AND state = 'staged' LIMIT ?",
+        (now, _SWEEP_BLOBS),
+    ):
+        # Checked again, because on a server the upload may be renewing beside this transaction.
+        tx.sql.run("UPDATE blobs SET state = 'garbage' WHERE id = ? AND due <= ?", (blob, now))
+
+
+def garbage(sql: Sql, *, bucket: bool, limit: int = _SWEEP_BLOBS) -> list[tuple[str, int]]:
+    """Ids and sizes. Garbage goes whatever its time, since the clock may have stepped back."""
+    return sql.all(
+        "SELECT id, size FROM blobs WHERE bucket = ? AND due IS NOT NULL AND state = 'garbage'"
+        " LIMIT ?",
+        (int(bucket), limit),
+    )
+
+
+def delete_parts(sql: Sql, blob: str, room: int = _SWEEP_BYTES) -> int:
+    """Delete up to about `room` bytes of a garbage blob, and return the room that is left."""
+    rows = sql.all(
+        "SELECT number, length(data) FROM parts WHERE blob = ? ORDER BY number LIMIT 1024", (blob,)
+    )
+    for number, size in rows:
+        room -= max(size, 4096)
+        if room <= 0:
+            sql.run("DELETE FROM parts WHERE blob = ? AND number <= ?", (blob, number))
+            return 0
+    sql.run("DELETE FROM parts WHERE blob = ?", (blob,))
+    sql.run("DELETE FROM blobs WHERE id = ?", (blob,))
+    return room
+
+
+def sweep(tx: Transaction) -> bool:
+    """Delete a few MiB of garbage from the database. True if there was any."""
+    found, room = garbage(tx.sql, bucket=False), _SWEEP_BYTES
+    for blob, _ in found:
+        if not (room := delete_parts(tx.sql, blob, room)):
+            break
+    return bool(found)
+
+
+def next_due(sql: Sql, *, bucket: bool) -> datetime | None:
+    query = "SELECT due FROM blobs WHERE bucket = ? AND due IS NOT NULL ORDER BY due LIMIT 1"
+    return optional_moment(scalar(sql, query, (int(bucket),)))

@@ -1,0 +1,58 @@
+"""A value's parts: compressed where that gains something, and checked on every read."""
+
+import threading
+from typing import NamedTuple
+
+import xxhash
+import zstandard
+
+from ebbstore.domain.errors import ValueCorrupt
+from ebbstore.domain.refs import PART_BYTES, Ref
+
+_LEVEL = 1
+
+
+class _Contexts(threading.local):
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=_LEVEL)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_contexts = _Contexts()
+
+
+class Part(NamedTuple):
+    number: int
+    checksum: bytes
+    data: bytes
+
+
+def count(size: int) -> int:
+    return -(-size // PART_BYTES)
+
+
+def checksum(blob: str, number: int, data: bytes) -> bytes:
+    """Seeded with its place, so that a sound part in the wrong place fails too."""
+    return xxhash.xxh3_64_digest(data, int(blob[-15:], 16) + number)
+
+
+def pack(blob: str, number: int, raw: bytes) -> Part:
+    data = min(raw, _contexts.compressor.compress(raw), key=len)
+    return Part(number, checksum(blob, number, data), data)
+
+
+def unpack(ref: Ref, blob: str, number: int, expected: bytes, data: bytes) -> bytes:
+    size = min(PART_BYTES, ref.size - number * PART_BYTES)
+    try:
+        if checksum(blob, number, data) == expected:
+            if len(data) == size:
+                return data
+            if zstandard.frame_content_size(data) == size:
+                return _contexts.decompressor.decompress(data)
+    except (zstandard.ZstdError, TypeError, ValueError):
+        pass
+    raise damaged(ref, f"part {number} fails its checksum")
+
+
+def damaged(ref: Ref, how: str) -> ValueCorrupt:
+    return ValueCorrupt(f"Value {ref.id} is damaged: {how}. Restore a backup.")

@@ -1,0 +1,57 @@
+"""The format version, and the numbered migrations that lead to it."""
+
+import secrets
+from importlib.resources import files
+
+from ebbstore.domain.errors import InvalidInput, StoreCorrupt, UnsupportedFormat
+from ebbstore.infrastructure.rebuild import rebuild_views
+from ebbstore.projections.view import Sql
+
+MIGRATIONS = [
+    script.read_text("utf-8")
+    for script in sorted(files(__package__).joinpath("migrations").iterdir(), key=str)
+]
+
+
+def current_format() -> int:
+    return len(MIGRATIONS)
+
+
+def check_format(name: str, version: int, *, read_only: bool = False) -> None:
+    if version > current_format():
+        raise UnsupportedFormat(
+            f"{name} has format {version}, and this ebbstore reads up to {current_format()}. "
+            "Upgrade ebbstore."
+        )
+    if read_only and version < current_format():
+        raise UnsupportedFormat(f"{name} has an older format. Open it for writing to migrate it.")
+
+
+def migrate(sql: Sql, version: int, values: str | None) -> None:
+    """Bring a store, or an empty database (version 0), to the current format."""
+    for script in MIGRATIONS[version:]:
+        sql.define(script)
+    if version == 0:
+        made = {"salt": secrets.token_hex(32), "id": secrets.token_hex(16), "values": values or ""}
+        sql.many("INSERT INTO settings VALUES (?, ?)", made.items())
+    sql.salt = salt_of(read_settings(sql))
+    rebuild_views(sql)
+
+
+def read_settings(sql: Sql) -> dict[str, str]:
+    return dict(sql.all("SELECT name, value FROM settings"))
+
+
+def salt_of(settings: dict[str, str]) -> bytes:
+    try:
+        return bytes.fromhex(settings["salt"])
+    except (KeyError, TypeError, ValueError):
+        raise StoreCorrupt("The store's settings are damaged. Restore a backup.") from None
+
+
+def check_values(name: str, settings: dict[str, str], values: str | None) -> None:
+    stored = settings.get("values") or None
+    if stored != values:
+        place = f"in {stored}" if stored else "in the database"
+        remedy = f"with values={stored!r}" if stored else "without `values`"
+        raise InvalidInput(f"{name} keeps its values {place}. Open it {remedy}.")

@@ -1,0 +1,101 @@
+"""Chunks on disk, packed into segments."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from hashlib import shake_128
+from typing import TypeAlias
+
+import xxhash
+
+from ebbstore.domain.errors import ValueCorrupt
+from ebbstore.domain.stream import StreamStarted
+from ebbstore.projections.view import Row, Sql, marks, micros, moment
+
+SEPARATOR = b"\xff"  # never part of UTF-8
+_SEGMENT_BYTES = 64 * 1024
+_PAGE_BYTES = 2**20
+_PAGE_SEGMENTS = 256
+_MASKED_BYTES = 4096
+
+Progress: TypeAlias = tuple[str, int]
+"""A stream's state, and how many of its chunks are stored."""
+
+
+def progress(sql: Sql, entries: list[int]) -> dict[int, Progress]:
+    rows = sql.all(
+        "SELECT position, state,"
+        " COALESCE(chunk_count, (SELECT max(next_seq) FROM segments WHERE stream = position))"
+        f" FROM streams WHERE position IN ({marks(entries)})",
+        entries,
+    )
+    return {entry: (state, count or 0) for entry, state, count in rows}
+
+
+def last(sql: Sql, entry: int) -> tuple[int, datetime | None]:
+    """How many chunks are stored, and when the last was, without loading one."""
+    row = sql.one(
+        "SELECT next_seq, written_at FROM segments WHERE stream = ? ORDER BY next_seq DESC LIMIT 1",
+        (entry,),
+    )
+    return (row[0], moment(row[1])) if row else (0, None)
+
+
+def _mask(stream: StreamStarted, next_seq: int, data: bytes) -> bytes:
+    """Mask or unmask the bytes that can lie in a b-tree page, where SQLite may leave stale copies.
+
+    The key is in the stream's first event, so an erasure makes those copies unreadable.
+    """
+    head = data[:_MASKED_BYTES]
+    pad = shake_128(f"{stream.mask} {next_seq}".encode()).digest(len(head))
+    return (int.from_bytes(head) ^ int.from_bytes(pad)).to_bytes(len(head)) + data[_MASKED_BYTES:]
+
+
+def pack(stream: StreamStarted, seq: int, chunks: Sequence[bytes], now: datetime) -> Iterator[Row]:
+    """The rows for chunks that start at `seq`."""
+    data = SEPARATOR.join(chunks)
+    start, written_at = 0, micros(now)
+    while start <= len(data):
+        end = data.find(SEPARATOR, start + _SEGMENT_BYTES)
+        plain = data[start:] if end < 0 else data[start:end]
+        seq += plain.count(SEPARATOR) + 1
+        checksum = xxhash.xxh3_64_digest(masked := _mask(stream, seq, plain), _seed(stream, seq))
+        yield stream.entry, seq, written_at, len(plain), checksum, masked
+        start += len(plain) + 1
+
+
+def _seed(stream: StreamStarted, next_seq: int) -> int:
+    return (stream.entry << 32 ^ next_seq) % 2**64
+
+
+def insert(sql: Sql, rows: list[Row]) -> None:
+    sql.many("INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+
+def page(sql: Sql, stream: StreamStarted, seq: int) -> list[bytes]:
+    """About a MiB of chunks from `seq` on, stopping short of any damage that follows some."""
+    following = "FROM segments WHERE stream = ? AND next_seq > ?"
+    room, end = _PAGE_BYTES, seq
+    query = f"SELECT next_seq, size {following} ORDER BY next_seq LIMIT {_PAGE_SEGMENTS}"
+    for end, size in sql.all(query, (stream.entry, seq)):  # noqa: B007
+        if (room := room - size) <= 0:
+            break
+    chunks: list[bytes] = []
+    query = f"SELECT next_seq, checksum, data {following} AND next_seq <= ? ORDER BY next_seq"
+    for next_seq, checksum, data in sql.all(query, (stream.entry, seq, end)) if end > seq else ():
+        sound = xxhash.xxh3_64_digest(data, _seed(stream, next_seq)) == checksum
+        run = _mask(stream, next_seq, data).split(SEPARATOR)
+        wanted = next_seq - seq - len(chunks)
+        if not sound or wanted > len(run):
+            if chunks:
+                break
+            raise damaged(stream, seq)
+        chunks += run[-wanted:]
+    return chunks
+
+
+def damaged(stream: StreamStarted, seq: int) -> ValueCorrupt:
+    return ValueCorrupt(f"Chunk {seq} of stream {stream.originator_id} is damaged or missing.")
+
+
+def delete(sql: Sql, entry: int) -> None:
+    sql.run("DELETE FROM segments WHERE stream = ?", (entry,))

@@ -1,0 +1,146 @@
+"""Moves spooled values to the bucket, and deletes the objects of garbage."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from ebbstore.domain.errors import EbbstoreError
+from ebbstore.domain.event import EntryAggregate
+from ebbstore.domain.records import SubmissionState
+from ebbstore.domain.submission import Submission
+from ebbstore.infrastructure import blobs, parts, submissions, sweeping
+from ebbstore.infrastructure.bucket import BucketDown
+from ebbstore.infrastructure.entries import Draft
+from ebbstore.infrastructure.ids import new_id
+from ebbstore.infrastructure.objects import PARTS_PER_OBJECT
+from ebbstore.infrastructure.parts import Part
+from ebbstore.infrastructure.transaction import Transaction
+from ebbstore.projections.value_retention import fingerprint
+from ebbstore.projections.view import Sql, micros, scalar
+
+if TYPE_CHECKING:
+    from ebbstore.infrastructure.engine import Engine
+
+# A crashed upload's objects go after this long, when no request of it can still be in flight.
+_LEASE = timedelta(minutes=15)
+_DAMAGED_RETRY = timedelta(hours=1)
+_SPOOLED = "bucket = 1 AND due IS NOT NULL AND state = 'spooled'"
+
+logger = logging.getLogger("ebbstore")
+
+
+def spooled(sql: Sql, after: str, due_by: int | None, limit: int) -> list[str]:
+    query = f"SELECT id FROM blobs WHERE {_SPOOLED} AND due <= ? AND id > ? ORDER BY id LIMIT ?"
+    return [blob for (blob,) in sql.all(query, (due_by, after, limit))]
+
+
+def finish(engine: "Engine", draft: Draft, added: EntryAggregate[Any]) -> EntryAggregate[Any]:
+    """Upload a new entry's values, and return it as it then stands."""
+    upload_values(engine, draft.for_bucket())
+    if isinstance(added, Submission) and added.state is SubmissionState.UNREADY:
+        with suppress(EbbstoreError):
+            return engine.read(lambda sql: submissions.get(sql, added.id))
+    return added
+
+
+def upload_values(engine: "Engine", values: Iterable[blobs.Prepared]) -> None:
+    """Upload what a write has just spooled. It is already durable, so this never fails it."""
+    query = "SELECT id FROM blobs WHERE fingerprint = ? AND state = 'spooled'"
+    digests = [value.measure.sha256 for value in values]
+    try:
+        found = engine.read(
+            lambda sql: [scalar(sql, query, (fingerprint(sql, d),)) for d in digests]
+        )
+        if not engine.objects.bucket.rest():
+            for blob in dict.fromkeys(filter(None, found)):
+                upload(engine, blob)
+    except Exception as error:
+        logger.warning("Values stay spooled for now. %s", error)
+
+
+def upload(engine: "Engine", source: str) -> int:
+    """Upload, check and shed one blob. Returns how many submissions that made ready."""
+    target = new_id()  # never used again, so no deletion of equal content can race with it
+
+    def begin(tx: Transaction) -> int | None:
+        size: int | None = scalar(
+            tx.sql, "SELECT size FROM blobs WHERE id = ? AND state = 'spooled'", (source,)
+        )
+        if size is not None:
+            tx.sql.run(
+                "INSERT INTO blobs VALUES (?, 'staged', NULL, ?, 0, 1, 0, ?, NULL)",
+                (target, size, source),
+            )
+            _hold(tx, source, target)
+        return size
+
+    size = engine.write(begin)
+    if size is None:
+        return 0
+    layout = _copy(engine, source, target, size)
+    readied = engine.write(lambda tx: _shed(tx, source, target, size, layout))
+    sweeping.sweep_database(engine, steps=0 if size < 2**20 else None, trim=False)
+    return readied
+
+
+def _hold(tx: Transaction, source: str, target: str) -> bool:
+    for blob, state, length in ((target, "staged", _LEASE), (source, "spooled", blobs.HEAD_START)):
+        params = (micros(tx.now + length), blob, state)
+        tx.sql.run("UPDATE blobs SET due = ? WHERE id = ? AND state = ?", params)
+    return blobs.is_staged(tx.sql, target)
+
+
+def _copy(engine: "Engine", source: str, target: str, size: int) -> bytes | None:
+    """The layout of the uploaded copy, or None if the source has gone or is damaged."""
+    layout, total = b"", parts.count(size)
+    for first in range(0, total, PARTS_PER_OBJECT):
+        if first and not engine.write(lambda tx: _hold(tx, source, target)):
+            return None
+        count = min(PARTS_PER_OBJECT, total - first)
+        run = engine.read(lambda sql: blobs.read_parts(sql, source, first, count))  # noqa: B023
+        if len(run) < count or any(parts.checksum(source, n, data) != c for n, c, data in run):
+            return None
+        moved = [Part(n, parts.checksum(target, n, data), data) for n, _, data in run]
+        placed = engine.objects.put(target, moved)
+        if placed is None:
+            raise BucketDown(f"The bucket {engine.objects.bucket.url} gave back other bytes.")
+        layout += placed
+    return layout
+
+
+def _shed(tx: Transaction, source: str, target: str, size: int, layout: bytes | None) -> int:
+    sql = tx.sql
+    query = "SELECT fingerprint, stored FROM blobs WHERE id = ? AND state = 'spooled'"
+    row = sql.one(query, (source,))
+    if row is None or layout is None or not blobs.is_staged(sql, target):
+        # The row may have been swept already, and objects put since then must go too.
+        sql.run("DELETE FROM blobs WHERE id = ?", (target,))
+        garbage = (target, size, micros(tx.now))
+        sql.run("INSERT INTO blobs VALUES (?, 'garbage', NULL, ?, 0, 1, ?, NULL, NULL)", garbage)
+        tx.arm(tx.now)
+        if row and layout is None:
+            logger.error("Spooled blob %s could not be read. Run `ebbstore verify`.", source)
+            retry = micros(tx.now + _DAMAGED_RETRY)
+            sql.run("UPDATE blobs SET due = ? WHERE id = ?", (retry, source))
+        return 0
+    sql.run("UPDATE blobs SET source = NULL WHERE id = ?", (target,))
+    blobs.discard(tx, source)
+    sql.run(
+        "UPDATE blobs SET state = 'uploaded', fingerprint = ?, stored = ?, layout = ?, due = NULL"
+        " WHERE id = ?",
+        (*row, layout, target),
+    )
+    blobs.delete_parts(sql, source)
+    return submissions.ready_owners(tx, row[0])
+
+
+def delete_garbage(engine: "Engine") -> bool:
+    """Delete one batch of objects. True if there were any."""
+    found = engine.read(lambda sql: blobs.garbage(sql, bucket=True))
+    if found:
+        engine.objects.delete(found)
+        ids = [(blob,) for blob, _ in found]
+        engine.write(lambda tx: tx.sql.many("DELETE FROM blobs WHERE id = ?", ids))
+    return bool(found)

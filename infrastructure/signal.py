@@ -1,0 +1,37 @@
+"""A one-shot notice that a thread or a task can wait for."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+
+class Signal:
+    __slots__ = ("_callbacks", "fired")
+
+    def __init__(self) -> None:
+        self.fired = False
+        self._callbacks: list[Callable[[], object]] = []
+
+    def fire(self) -> None:
+        self.fired = True
+        while self._callbacks:
+            # Popping is atomic, so each callback runs once even if two threads fire.
+            try:
+                callback = self._callbacks.pop()
+            except IndexError:
+                return
+            callback()
+
+    def then(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+        if self.fired:
+            self.fire()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        gate = threading.Lock()
+        gate.acquire()
+        self.then(gate.release)
+        if not gate.acquire(timeout=-1 if timeout is None else min(timeout, 86400)):
+            with suppress(ValueError):
+                self._callbacks.remove(gate.release)
+        return self.fired

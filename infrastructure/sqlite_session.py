@@ -1,0 +1,99 @@
+"""One SQLite connection behind the Sql seam, raising our errors."""
+
+import re
+import sqlite3
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, cast
+
+from ebbstore.domain.errors import EbbstoreError, StorageError, StoreCorrupt
+from ebbstore.projections.view import Params, Row
+
+BUSY_SECONDS = 30
+_DAMAGE = {"SQLITE_CORRUPT", "SQLITE_NOTADB"}
+
+
+def translate(path: Path, error: sqlite3.Error) -> EbbstoreError:
+    code = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+    if code in _DAMAGE or "Could not decode" in str(error):
+        return StoreCorrupt(f"{path} is damaged ({error}). Restore a backup.")
+    if code == "SQLITE_CONSTRAINT" or str(error).startswith(("no such table", "no such column")):
+        return StoreCorrupt(f"A table of {path} is damaged ({error}). Run `ebbstore rebuild`.")
+    if code in ("SQLITE_FULL", "SQLITE_IOERR"):
+        return StorageError(f"{path}: {error}. If the disk is full, make room and try again.")
+    return StorageError(f"{path}: {error}.")
+
+
+class Session:
+    def __init__(self, path: Path | None, options: str = "") -> None:
+        self.path = path or Path("A temporary database")
+        self.salt = b""
+        self.writes = 0
+        try:
+            self.connection = sqlite3.connect(
+                f"{path.as_uri()}?{options}" if path else "",
+                uri=True,
+                timeout=BUSY_SECONDS,
+                isolation_level=None,
+                check_same_thread=False,
+                cached_statements=256,
+            )
+        except sqlite3.Error as error:
+            raise translate(self.path, error) from error
+        self._cursor = self.connection.cursor()
+
+    @classmethod
+    def scratch(cls, salt: bytes) -> "Session":
+        """A database that spills to a nameless file, and is gone when it is closed."""
+        session = cls(None)
+        session.salt = salt
+        session.script("PRAGMA journal_mode = OFF; BEGIN")
+        return session
+
+    def all(self, query: str, params: Params = (), /) -> list[Row]:
+        try:
+            return self._cursor.execute(query, cast(Any, params)).fetchall()
+        except sqlite3.Error as error:
+            raise translate(self.path, error) from error
+
+    def one(self, query: str, params: Params = (), /) -> Row | None:
+        rows = self.all(query, params)
+        return rows[0] if rows else None
+
+    def run(self, statement: str, params: Params = (), /) -> None:
+        self.writes += 1
+        try:
+            self._cursor.execute(statement, cast(Any, params))
+        except sqlite3.Error as error:
+            raise translate(self.path, error) from error
+
+    def many(self, statement: str, rows: Iterable[Params], /) -> None:
+        self.writes += 1
+        try:
+            self._cursor.executemany(statement, cast(Any, rows))
+        except sqlite3.Error as error:
+            raise translate(self.path, error) from error
+
+    def has_table(self, table: str, /) -> bool:
+        return bool(self.all("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)))
+
+    def define(self, script: str, /) -> None:
+        # executescript would commit the transaction that this is part of.
+        for statement in re.sub(r"--.*", "", script).split(";"):
+            self.run(statement)
+
+    def script(self, script: str) -> None:
+        try:
+            self._cursor.executescript(script)
+        except sqlite3.Error as error:
+            raise translate(self.path, error) from error
+
+    def pragma(self, pragma: str) -> Any:
+        return self.all(f"PRAGMA {pragma}")[0][0]
+
+    def rollback(self) -> None:
+        if self.connection.in_transaction:
+            self.connection.rollback()
+
+    def close(self) -> None:
+        self.connection.close()

@@ -1,0 +1,146 @@
+"""Prepares the values of one call or batch before the write lock is taken.
+
+A few MiB wait in memory for the commit. Beyond that, parts are staged in short transactions.
+"""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from ebbstore.domain import checks
+from ebbstore.domain.errors import Conflict, LimitExceeded
+from ebbstore.domain.refs import PART_BYTES, Attachment, Measure, is_inline, pieces, serialise
+from ebbstore.domain.text import INLINE_BYTES
+from ebbstore.infrastructure import blobs, parts, sweeping
+from ebbstore.infrastructure.blobs import Prepared
+from ebbstore.infrastructure.ids import new_id
+from ebbstore.projections.view import Sql
+
+if TYPE_CHECKING:
+    from ebbstore.infrastructure.engine import Engine
+
+_HELD_BYTES = 2 * 2**20
+
+
+def is_quick(value: object) -> bool:
+    """Whether preparing this is too little work to move off an event loop."""
+    return isinstance(value, str) and len(value) <= INLINE_BYTES // 4
+
+
+class Staging:
+    def __init__(self, engine: "Engine") -> None:
+        self.staged: list[str] = []
+        self._engine = engine
+        self._holding: list[Prepared] = []
+        self._held = 0
+        self._renewed: datetime | None = None
+        self._cancelled = False
+
+    def add(self, value: object, room: int | None = None) -> Prepared:
+        """`room` is what is left of the submission's limit, if the value is part of one."""
+        limits = self._engine.limits
+        limit, name = limits.value, "value"
+        if room is not None and room < limit:
+            limit, name = room, "submission"
+        if isinstance(value, str | bytes) and len(value) > limit:
+            raise limits.exceeded(name)
+        kind, source = serialise(value)
+        measure = Measure(kind)
+        if isinstance(value, Attachment):
+            media_type = checks.name(value.media_type, "media_type")
+            measure = Measure(kind, media_type, checks.optional_name(value.name, "name"))
+        if not isinstance(source, bytes):
+            return self.add_pieces(measure, _bounded(pieces(source), limit, limits.exceeded(name)))
+        if len(source) > limit:
+            raise limits.exceeded(name)
+        measure.update(source)
+        if is_inline(kind, measure.size):
+            return Prepared(measure)
+        prepared = Prepared(measure, new_id())
+        if len(source) > _HELD_BYTES and self._is_stored(measure):
+            prepared.twin = source
+        else:
+            self._pack(prepared, pieces(source))
+        return prepared
+
+    def add_pieces(self, measure: Measure, source: Iterable[bytes]) -> Prepared:
+        prepared = Prepared(measure, new_id())
+        self._pack(prepared, _in_parts(measure, source))
+        return Prepared(measure) if is_inline(measure.kind, measure.size) else prepared
+
+    def cancel(self) -> None:
+        """Make an `add` that runs in another thread stop at its next part."""
+        self._cancelled = True
+
+    def resume(self) -> None:
+        self._cancelled = False
+
+    def discard(self) -> None:
+        """Remove what was staged and not kept."""
+        if not self.staged:
+            return
+        if self._engine.write(lambda tx: blobs.abandon(tx, self.staged)):
+            sweeping.sweep_database(self._engine)
+
+    def _is_stored(self, measure: Measure) -> bool:
+        return self._engine.read(lambda sql: blobs.state_of(sql, measure.sha256)) is not None
+
+    def _pack(self, value: Prepared, source: Iterable[bytes]) -> None:
+        assert value.blob
+        for number, raw in enumerate(source):
+            if self._cancelled:
+                raise Conflict("The write was cancelled.")
+            part = parts.pack(value.blob, number, raw)
+            if not value.unsaved:
+                self._holding.append(value)
+            value.unsaved.append(part)
+            value.stored += len(part.data)
+            self._held += len(part.data)
+            if self._held > _HELD_BYTES:
+                self._stage()
+
+    def _stage(self) -> None:
+        engine, now = self._engine, self._engine.now()
+        earlier = self.staged.copy() if self._renew_all(now) else []
+        # Noted first, so that they are discarded even if the commit's fate is unknown.
+        self.staged += [value.blob for value in self._holding if value.blob and not value.staged]
+
+        def stage(sql: Sql) -> None:
+            for blob in earlier:
+                blobs.lease(sql, now, blob, first=False)
+            for value in self._holding:
+                assert value.blob
+                blobs.lease(sql, now, value.blob, first=not value.staged)
+                blobs.insert_parts(sql, engine.database, value.blob, value.unsaved)
+
+        engine.write_beside(stage)
+        for value in self._holding:
+            value.staged, value.unsaved = True, []
+        self._holding, self._held = [], 0
+
+    def _renew_all(self, now: datetime) -> bool:
+        if self._renewed and now - self._renewed < blobs.LEASE / 4:
+            return False
+        self._renewed = now
+        return True
+
+
+def _bounded(source: Iterable[bytes], limit: int, refusal: LimitExceeded) -> Iterator[bytes]:
+    for piece in source:
+        limit -= len(piece)
+        if limit < 0:
+            raise refusal
+        yield piece
+
+
+def _in_parts(measure: Measure, source: Iterable[bytes]) -> Iterator[bytes]:
+    """Every part but the last is full, whatever sizes the source gives."""
+    held = bytearray()
+    for piece in source:
+        measure.update(piece)
+        held += piece
+        while len(held) >= PART_BYTES:
+            yield bytes(held[:PART_BYTES])
+            del held[:PART_BYTES]
+    if held:
+        yield bytes(held)

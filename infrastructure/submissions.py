@@ -1,0 +1,200 @@
+"""Commands on submissions. The rules that span more than one aggregate are here."""
+
+import logging
+from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from ebbstore.domain import checks
+from ebbstore.domain.errors import AttemptErased, StoreCorrupt
+from ebbstore.domain.records import SubmissionState as State
+from ebbstore.domain.submission import MAX_JOINED, Submission
+from ebbstore.domain.submission_events import SubmissionAdmitted
+from ebbstore.infrastructure import blobs, codec, log, streams
+from ebbstore.infrastructure.transaction import Transaction, writable
+from ebbstore.projections import queue
+from ebbstore.projections.view import Sql
+
+_PAGE = 100
+
+logger = logging.getLogger("ebbstore")
+
+
+class Fence(NamedTuple):
+    """Names an attempt. Its writes go through only while it owns the submission."""
+
+    entry: int
+    id: str
+    number: int
+
+
+class Claim(NamedTuple):
+    submission: Submission
+    joined: list[Submission]
+
+    @property
+    def fence(self) -> Fence:
+        claimed = self.submission
+        return Fence(claimed.origin.entry, claimed.id, claimed.attempts)
+
+
+def restore(snapshot: queue.Snapshot) -> Submission:
+    id, version = snapshot.id, snapshot.version
+    admitted: Any = codec.decode(id, 1, SubmissionAdmitted.TOPIC, snapshot.admitted)
+    submission: Submission = admitted.mutate(None)
+    vars(submission).update(snapshot.state)
+    submission.version = version
+    if snapshot.outcome_topic and snapshot.outcome:
+        codec.decode(id, version, snapshot.outcome_topic, snapshot.outcome).apply(submission)
+    if submission.state is None:
+        raise _unviewed(snapshot.position)
+    return submission
+
+
+def at(sql: Sql, position: int) -> Submission:
+    snapshot = queue.at(sql, position)
+    if snapshot is None:
+        raise _unviewed(position)
+    return restore(snapshot)
+
+
+def _unviewed(position: int) -> StoreCorrupt:
+    return StoreCorrupt(f"The view of the submission at {position} is damaged. Run a rebuild.")
+
+
+def get(sql: Sql, id: str) -> Submission:
+    return at(sql, log.entry_of(sql, id, "submission"))
+
+
+def owned(sql: Sql, fence: Fence) -> Submission:
+    snapshot = queue.at(sql, fence.entry)
+    if snapshot is None:
+        raise AttemptErased(f"Submission {fence.id} was erased. Stop working on it.")
+    submission = restore(snapshot)
+    submission.require_owner(fence.number)
+    return submission
+
+
+def save(tx: Transaction, submission: Submission) -> None:
+    """Save a change, and what follows from it for the stream and the joined submissions."""
+    if not submission.pending_events:
+        return
+    tx.save(submission)
+    if submission.stream_id and submission.state is not State.RUNNING:
+        streams.interrupt(tx, submission.stream_id)
+    if submission.outcome:
+        for guest in _guests(tx.sql, submission):
+            guest.share(tx.now, submission.outcome)
+            tx.save(guest)
+
+
+def _guests(sql: Sql, host: Submission) -> list[Submission]:
+    if not host.guests:
+        return []
+    behind = queue.line(sql, host.origin.token, host.origin.entry, host.guests)
+    return [restore(snapshot) for snapshot in behind]
+
+
+def claim(tx: Transaction, owner: str, lease: timedelta) -> Claim | bool:
+    """The claim, or else whether this gave up on so many that it should be called again."""
+    after = 0
+    for _ in range(_PAGE):
+        runnable = queue.listing(tx.sql, "runnable", tx.now, after, 1)
+        if not runnable:
+            return False
+        try:
+            submission = restore(runnable[0])
+        except StoreCorrupt as error:
+            logger.error("Skipping a runnable submission. %s", error)
+            after = runnable[0].position
+            continue
+        claimed = submission.claim(tx.now, owner, lease)
+        save(tx, submission)
+        if claimed:
+            return Claim(submission, _guests(tx.sql, submission))
+    return after == 0
+
+
+def change(
+    tx: Transaction,
+    fence: Fence,
+    command: Callable[[Submission, datetime], None],
+    first: Callable[[Transaction], None] | None = None,
+) -> Submission:
+    """Run a command for an attempt. `first` is a write that also depends on its ownership."""
+    submission = owned(tx.sql, fence)
+    command(submission, tx.now)
+    if first:
+        first(tx)
+    save(tx, submission)
+    return submission
+
+
+def release(tx: Transaction, fence: Fence) -> None:
+    change(tx, fence, Submission.release)
+
+
+def join(tx: Transaction, fence: Fence) -> Claim:
+    host = owned(tx.sql, fence)
+    # A follow-up sent after an abort must not share it.
+    most = host.guests if host.abort_at else MAX_JOINED
+    behind = map(restore, queue.line(tx.sql, host.origin.token, fence.entry, most))
+    guests = list(takewhile(lambda guest: guest.state is not State.UNREADY, behind))
+    for guest in guests[host.guests :]:
+        guest.join(tx.now, host)
+        tx.save(guest)
+    return Claim(host, guests)
+
+
+def reconcile(tx: Transaction, position: int) -> State | None:
+    """The new state, or None if the attempt has renewed or ended since it was listed."""
+    snapshot = queue.at(tx.sql, position)
+    if snapshot is None or not (submission := restore(snapshot)).reconcile(tx.now):
+        return None
+    save(tx, submission)
+    return submission.state
+
+
+def abort(tx: Transaction, id: str) -> None:
+    submission = get(tx.sql, id)
+    if submission.state is State.JOINED:
+        # It shares its host's run and outcome, so stopping it means stopping the host.
+        submission = get(tx.sql, checks.record_id(submission.joined_to, "submission"))
+    submission.abort(tx.now)
+    save(tx, submission)
+
+
+def abort_all(tx: Transaction, conversation: str) -> None:
+    found = writable(tx.sql, conversation)
+    for submission in _line(tx.sql, found.token) if found else ():
+        submission.abort(tx.now)
+        save(tx, submission)
+
+
+def _line(sql: Sql, token: int) -> Iterator[Submission]:
+    after = 0
+    while page := queue.line(sql, token, after, _PAGE):
+        yield from map(restore, page)
+        after = page[-1].position
+
+
+def ready(tx: Transaction, position: int) -> bool:
+    """Make a submission ready, if none of its attachments still waits for the bucket."""
+    snapshot = queue.at(tx.sql, position)
+    if snapshot is None or (submission := restore(snapshot)).state is not State.UNREADY:
+        return False
+    if any(blobs.state_of(tx.sql, r.sha256) == "spooled" for r in submission.origin.attachments):
+        return False
+    submission.ready(tx.now)
+    tx.save(submission)
+    return True
+
+
+def ready_owners(tx: Transaction, fingerprint: bytes) -> int:
+    owners = tx.sql.all(
+        "SELECT DISTINCT position FROM value_retention WHERE fingerprint = ? AND expired = 0"
+        " AND slot > 0 AND held_by IS NOT NULL",
+        (fingerprint,),
+    )
+    return sum(ready(tx, position) for (position,) in owners)

@@ -1,0 +1,34 @@
+"""Deletes garbage in short steps, and gives its space back."""
+
+import time
+from itertools import count
+from typing import TYPE_CHECKING
+
+from ebbstore.infrastructure import blobs
+from ebbstore.infrastructure.rebuild import Progress, silent
+
+if TYPE_CHECKING:
+    from ebbstore.infrastructure.engine import Engine
+
+_TURN = 0.001  # between steps, so that a waiting writer gets the lock
+
+
+def sweep_database(
+    engine: "Engine", steps: int | None = None, *, trim: bool = True, progress: Progress = silent
+) -> None:
+    for step in count() if steps is None else range(steps):
+        if not engine.write(blobs.sweep):
+            break
+        engine.database.shrink()
+        progress("sidecars", step + 1, 0)
+        time.sleep(_TURN)
+    while engine.database.shrink():
+        time.sleep(_TURN)
+    if trim:
+        engine.database.trim()
+
+
+def compact(engine: "Engine") -> None:
+    engine.require_writable()
+    sweep_database(engine)
+    engine.database.compact()

@@ -1,0 +1,114 @@
+"""Reading a page of a timeline. This is the hottest read, so it builds no event objects."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from ebbstore.domain.errors import NotFound, ValueExpired
+from ebbstore.domain.records import Entry, amend, assemble
+from ebbstore.domain.refs import PART_BYTES, Ref, deserialise, is_inline
+from ebbstore.domain.text import to_bytes
+from ebbstore.infrastructure import codec, values
+from ebbstore.projections.value_retention import IS_EXPIRED
+from ebbstore.projections.view import Row, Sql, micros, salted
+
+if TYPE_CHECKING:
+    from ebbstore.infrastructure.engine import Engine
+
+_BATCH = 100
+_PAGE = f"""
+    SELECT t.position, kind, aggregate, content,
+        CASE WHEN message IS NOT NULL
+            THEN (SELECT content FROM events WHERE position = message) END,
+        (SELECT {IS_EXPIRED} FROM value_retention WHERE position = t.position AND slot = 0)
+    FROM timeline t CROSS JOIN events e
+    WHERE e.position = t.position AND retracted = 0 AND t.position > ? AND t.position < ?
+        AND t.token = (SELECT token FROM conversations WHERE name_hash = ?)
+    ORDER BY t.position
+"""
+_OLDEST, _NEWEST = f"{_PAGE} LIMIT ?", f"{_PAGE} DESC LIMIT ?"
+
+
+def read(
+    engine: "Engine",
+    conversation: str,
+    bounds: tuple[int, int],
+    limit: int,
+    *,
+    newest: bool,
+    budget: int | None,
+) -> list[Entry]:
+    """`budget` is None for a plain read."""
+    now = micros(engine.now())
+
+    def page(sql: Sql) -> tuple[list[Entry], list[int]]:
+        params = (now, *bounds, salted(sql, conversation), limit)
+        rows = sql.all(_NEWEST, params)[::-1] if newest else sql.all(_OLDEST, params)
+        entries = [_entry(row) for row in rows]
+        if budget is None:
+            return entries, []
+        return entries, _fill_small(sql, entries, list(_within(entries, budget)))
+
+    entries, large = engine.read(page)
+    for index in large:
+        entry = entries[index]
+        assert entry.ref
+        try:
+            value = values.Share(engine, entry.position, 0, entry.ref).value()
+            entries[index] = amend(entry, value=value)
+        except ValueExpired:
+            entries[index] = amend(entry, expired=True)
+        except NotFound:
+            return []  # the conversation was erased meanwhile
+    return entries
+
+
+def _entry(row: Row) -> Entry:
+    position, kind, id, content, message, expired = row
+    try:
+        fields = codec.split(content)
+        carrier = codec.split(message) if message else fields
+        ref = value = None
+        if "ref" in carrier:
+            ref = codec.make_ref(carrier["ref"])
+            if is_inline(ref.kind, ref.size):
+                data = values.checked(ref, to_bytes(carrier.get("exact", ref.preview)))
+                value = deserialise(ref.kind, data)
+        made = {
+            "position": position,
+            "kind": kind,
+            "id": id,
+            "at": datetime.fromisoformat(fields["at"]),
+            "role": fields.get("role"),
+            "tool": fields.get("tool"),
+            "meta": fields.get("meta"),
+            "ref": ref,
+            "expired": bool(expired),
+            "value": value,
+        }
+    except codec.UNREADABLE as error:
+        raise codec.unreadable(f"Position {position}") from error
+    return assemble(Entry, made)
+
+
+def _within(entries: list[Entry], budget: int) -> Iterator[tuple[int, Ref]]:
+    """Choose by size alone. What does not fit is skipped, and holds nothing back."""
+    for index, entry in enumerate(entries):
+        if entry.ref and entry.value is None and not entry.expired and entry.ref.size <= budget:
+            budget -= entry.ref.size
+            yield index, entry.ref
+
+
+def _fill_small(sql: Sql, entries: list[Entry], chosen: list[tuple[int, Ref]]) -> list[int]:
+    """Fill in the values that a batch can fetch, and return the indexes of the rest."""
+    small = [ref for _, ref in chosen if ref.size <= PART_BYTES]
+    found: dict[str, bytes] = {}
+    for start in range(0, len(small), _BATCH):
+        found |= values.read_small(sql, small[start : start + _BATCH])
+    rest = []
+    for index, ref in chosen:
+        if (data := found.get(ref.sha256)) is None:
+            rest.append(index)
+        else:
+            vars(entries[index])["value"] = deserialise(ref.kind, values.checked(ref, data))
+    return rest

@@ -1,0 +1,240 @@
+"""Checks the chain, the views and the values, beside live writers.
+
+The log is replayed into a scratch database in short reads. One snapshot then takes the last few
+events and compares the views, so that both sides stand at the same position.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import UTC, datetime
+from functools import partial
+from hashlib import sha256
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from ebbstore import projections
+from ebbstore.domain import errors
+from ebbstore.domain.conversation import ConversationErased
+from ebbstore.domain.event import ValueEvent
+from ebbstore.domain.records import Problem, ProblemKind, Verification
+from ebbstore.domain.refs import is_inline
+from ebbstore.infrastructure import codec, log, schema, tables, values
+from ebbstore.infrastructure.rebuild import Progress
+from ebbstore.infrastructure.sqlite_session import Session
+from ebbstore.projections.view import Row, Sql, scalar
+
+if TYPE_CHECKING:
+    from ebbstore.infrastructure.engine import Engine
+
+MAX_PROBLEMS = 1000
+_SEAL = re.compile(r"([0-9]{1,18}):([0-9a-f]{64})")
+_SCRATCH = """
+    CREATE TABLE blanks (token INTEGER PRIMARY KEY, position INTEGER NOT NULL);
+    CREATE TABLE refs (position INTEGER, slot INTEGER, id TEXT, PRIMARY KEY (position, slot));
+    CREATE TABLE sound (fingerprint BLOB PRIMARY KEY);
+"""
+_ORPHANS = {
+    "blob {} has no owner": "SELECT id FROM blobs b WHERE due IS NULL AND fingerprint IS NULL"
+    " OR fingerprint IS NOT NULL AND NOT EXISTS (SELECT 1 FROM value_retention v"
+    " WHERE v.fingerprint = b.fingerprint AND expired = 0)",
+    "there are parts of an unknown blob {}": "SELECT DISTINCT blob FROM parts p"
+    " WHERE NOT EXISTS (SELECT 1 FROM blobs b WHERE b.id = p.blob AND state <> 'uploaded')",
+    "there are chunks of no retained stream, for position {}": "SELECT DISTINCT stream"
+    " FROM segments WHERE NOT EXISTS (SELECT 1 FROM stream_retention WHERE position = stream)",
+}
+
+
+def verify(engine: "Engine", seal: str | None, progress: Progress) -> Verification:
+    match = _SEAL.fullmatch(seal.strip()) if isinstance(seal, str) else None
+    if seal is not None and not match:
+        raise errors.InvalidInput("That is not a seal. Give the `seal` of an earlier verification.")
+    sealed = (int(match[1]), bytes.fromhex(match[2])) if match else (0, log.GENESIS)
+    with closing(Session.scratch(schema.salt_of(engine.database.settings))) as scratch:
+        return _Verifier(engine, scratch, sealed, progress).run()
+
+
+class _Verifier:
+    def __init__(
+        self, engine: "Engine", scratch: Sql, sealed: tuple[int, bytes], progress: Progress
+    ) -> None:
+        self._engine = engine
+        self._scratch = scratch
+        self._sealed = sealed
+        self._progress = progress
+        self._problems: list[Problem] = []
+        self._position, self._link = 0, log.GENESIS
+        self._values = self._expired = self._erased = 0
+
+    def run(self) -> Verification:
+        projections.recreate(self._scratch)
+        self._scratch.define(_SCRATCH)
+        try:
+            self._check_seal()
+            total = self._engine.read(log.last_position)
+            while self._position < total and (page := self._engine.read(self._next_page)):
+                self._replay(page)
+                self._progress("events", min(self._position, total), total)
+            self._engine.read(self._compare)
+            self._check_values()
+        except errors.StoreCorrupt as error:
+            self._report("corrupt", str(error))
+        return Verification(
+            ok=not self._problems,
+            problems=tuple(self._problems),
+            seal=f"{self._position}:{self._link.hex()}",
+            events=self._position,
+            values=self._values,
+            expired=self._expired,
+            erased=self._erased,
+        )
+
+    def _report(
+        self, kind: ProblemKind, detail: str, position: int | None = None, ref: str | None = None
+    ) -> None:
+        if len(self._problems) < MAX_PROBLEMS:
+            self._problems.append(Problem(kind, detail, position, ref))
+
+    def _next_page(self, sql: Sql) -> list[log.Stored]:
+        return log.stored_page(sql, self._position)
+
+    def _check_seal(self) -> None:
+        position, link = self._sealed
+        if position == self._position and link != self._link:
+            self._report("seal", f"the log up to position {position} was rewritten", position)
+
+    def _replay(self, page: list[log.Stored]) -> None:
+        for row in page:
+            if fault := row.fault(self._position, self._link):
+                self._report("chain", fault, self._position + 1)
+            self._position = row.position
+            self._link = row.link if isinstance(row.link, bytes) else log.GENESIS
+            self._check_seal()
+            try:
+                self._apply(row)
+            except (errors.StoreCorrupt, *codec.UNREADABLE):
+                if not fault:
+                    detail = f"the event at position {row.position} cannot be replayed"
+                    self._report("chain", detail, row.position)
+
+    def _apply(self, row: log.Stored) -> None:
+        scratch = self._scratch
+        if row.blank:
+            self._erased += 1
+            scratch.run("INSERT OR IGNORE INTO blanks VALUES (?, ?)", (row.token, row.position))
+            return
+        event = row.decode()
+        projections.apply(scratch, row.position, event)
+        if isinstance(event, ConversationErased):
+            scratch.run("DELETE FROM blanks WHERE token = ?", (row.token,))
+        elif isinstance(event, ValueEvent):
+            refs = [
+                (event.entry, slot, ref.id)
+                for slot, ref in enumerate(event.refs())
+                if not is_inline(ref.kind, ref.size)
+            ]
+            scratch.many("INSERT OR REPLACE INTO refs VALUES (?, ?, ?)", refs)
+
+    def _compare(self, sql: Sql) -> None:
+        while page := self._next_page(sql):
+            self._replay(page)
+        if (sealed := self._sealed[0]) > self._position:
+            detail = f"the log was cut short: it ends at {self._position}, the seal is at {sealed}"
+            self._report("seal", detail, sealed)
+        self._check_erasures(sql)
+        views = [table for view in projections.VIEWS for table in view.tables.items()]
+        for done, (table, key) in enumerate(views, 1):
+            self._compare_table(sql, table, key)
+            self._progress("views", done, len(views))
+        if all(sql.has_table(table) for table, _ in views):
+            self._check_orphans(sql)
+
+    def _check_erasures(self, sql: Sql) -> None:
+        for (position,) in self._scratch.all(f"SELECT position FROM blanks LIMIT {MAX_PROBLEMS}"):
+            self._report("chain", f"position {position} is blank, but was never erased", position)
+        query = "SELECT token FROM conversations WHERE erased = 1 AND token > ? ORDER BY token"
+        token = 0
+        while page := self._scratch.all(f"{query} LIMIT 512", (token,)):
+            for (token,) in page:
+                for row in log.page(sql, 0, self._position, 1, token=token):
+                    if row[2] != ConversationErased.TOPIC:
+                        detail = f"position {row[4]} was erased, but still has its content"
+                        self._report("chain", detail, row[4])
+
+    def _compare_table(self, sql: Sql, table: str, key: tuple[str, ...]) -> None:
+        if not sql.has_table(table):
+            self._report("view", f"the view {table} is missing")
+            return
+        expected, found = (
+            chain.from_iterable(tables.pages(side, table, key)) for side in (self._scratch, sql)
+        )
+        try:
+            for what, row in _differences(expected, found, len(key)):
+                named = dict(zip(key, row, strict=False))
+                where = ", ".join(f"{k} {v}" for k, v in named.items() if isinstance(v, int))
+                self._report(
+                    "view", f"in {table}, the row of {where} {what}", named.get("position")
+                )
+        except TypeError:
+            self._report("view", f"the view {table} has keys of the wrong type")
+
+    def _check_orphans(self, sql: Sql) -> None:
+        for detail, query in _ORPHANS.items():
+            for (name,) in sql.all(f"{query} LIMIT {MAX_PROBLEMS}"):
+                self._report("orphan", detail.format(name))
+
+    def _check_values(self) -> None:
+        scratch, done = self._scratch, 0
+        total = scalar(scratch, "SELECT count(*) FROM value_retention")
+        for page in tables.pages(scratch, "value_retention", ("position", "slot")):
+            for position, slot, _, fingerprint, *_, expired in page:
+                if expired:
+                    self._expired += 1
+                elif scratch.one("SELECT 1 FROM sound WHERE fingerprint = ?", (fingerprint,)):
+                    self._values += 1
+                elif self._check_value(position, slot):
+                    self._values += 1
+                    scratch.run("INSERT INTO sound VALUES (?)", (fingerprint,))
+                self._progress("values", done := done + 1, total)
+
+    def _check_value(self, position: int, slot: int) -> bool:
+        query = "SELECT id FROM refs WHERE position = ? AND slot = ?"
+        id = scalar(self._scratch, query, (position, slot))
+        try:
+            # Bytes past their deadline must be sound until an event says that they expired.
+            share = values.resolve(self._engine, id, partial(datetime, 1, 1, 1, tzinfo=UTC))
+            digest = sha256()
+            for piece in share.pieces():
+                digest.update(piece)
+            if digest.hexdigest() == share.ref.sha256:
+                return True
+            self._report("corrupt", f"value {id} does not match its SHA-256", position, id)
+        except errors.ValueExpired:
+            self._expired += 1
+        except errors.ValueMissing:
+            self._report("missing", f"the bytes of value {id} are missing", position, id)
+        except errors.ValueCorrupt:
+            self._report("corrupt", f"value {id} fails its checksum", position, id)
+        except errors.NotFound:
+            pass  # erased since the snapshot
+        except errors.StoreCorrupt as error:
+            self._report("view" if self._problems else "corrupt", str(error), position, id)
+        return False
+
+
+def _differences(
+    expected: Iterator[Row], found: Iterator[Row], width: int
+) -> Iterator[tuple[str, Row]]:
+    """Merge two runs of rows that are sorted by their first `width` columns."""
+    ours, theirs = next(expected, None), next(found, None)
+    while ours or theirs:
+        if ours and (not theirs or ours[:width] < theirs[:width]):
+            yield "is missing", ours
+            ours = next(expected, None)
+        elif theirs and (not ours or theirs[:width] < ours[:width]):
+            yield "is not in the log", theirs
+            theirs = next(found, None)
+        else:
+            if ours and ours != theirs:
+                yield "differs from the log", ours
+            ours, theirs = next(expected, None), next(found, None)
