@@ -1,0 +1,111 @@
+"""`store.audit`"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+from ebbstore.api.bridge import Blocking, Feed, Section, blocking, blocking_feed
+from ebbstore.api.runtime import Runtime
+from ebbstore.domain import checks
+from ebbstore.domain.records import ConversationState, LogEntry, Verification
+from ebbstore.infrastructure import history, verify
+from ebbstore.infrastructure.application import Tail
+from ebbstore.infrastructure.rebuild import Progress, rebuild_views, silent
+from ebbstore.infrastructure.signal import Signal
+from ebbstore.projections.view import Row
+
+T = TypeVar("T")
+
+
+def _after(after: int | LogEntry | None) -> int:
+    return checks.position(after.position if isinstance(after, LogEntry) else after, "after", 0)
+
+
+class _Past(Feed[LogEntry]):
+    def __init__(self, runtime: Runtime, replay: history.Replay) -> None:
+        self._runtime = runtime
+        self._replay = replay
+
+    async def next_page(self) -> Iterator[LogEntry] | None:
+        rows = await self._runtime.read(self._replay.page)
+        if not rows:
+            return None
+        self._replay.after = rows[-1][4]
+        return map(history.log_entry, rows)
+
+
+class LiveLog(Feed[T]):
+    """The log and then what is added to it, until `stop` is called or the store is closed."""
+
+    def __init__(
+        self, runtime: Runtime, after: int, topics: Sequence[str], convert: Callable[[Row], T]
+    ) -> None:
+        self._runtime = runtime
+        self._tail = Tail(runtime.engine, after, topics)
+        self._convert = convert
+        self._stopped = False
+        self._grown = Signal()
+
+    async def next_page(self) -> Iterator[T] | None:
+        tail, runtime = self._tail, self._runtime
+        while not self._stopped and not runtime.engine.closed:
+            rows, tail.after = await runtime.read(tail.page)
+            if rows:
+                return map(self._convert, rows)
+            self._grown = tail.grown()
+            await runtime.wait(self._grown, 0 if self._stopped else None)
+        return None
+
+    def stop(self) -> None:
+        self._stopped, self._page = True, iter(())
+        self._grown.fire()
+
+    async def __aenter__(self) -> "LiveLog[T]":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+
+
+class AsyncAudit(Section):
+    def replay(
+        self,
+        conversation: str | None = None,
+        *,
+        after: int | LogEntry | None = None,
+        until: int | None = None,
+    ) -> Feed[LogEntry]:
+        """The events after position `after`, up to and with `until`. Loads no sidecar."""
+        name = checks.optional_name(conversation, "conversation")
+        replay = history.Replay(name, _after(after), checks.last_position(until, "until"))
+        return _Past(self._runtime, replay)
+
+    def follow(self, *, after: int | LogEntry | None = None) -> LiveLog[LogEntry]:
+        """Like `replay`, and then live, until the store is closed."""
+        return LiveLog(self._runtime, _after(after), (), history.log_entry)
+
+    async def state_at(self, conversation: str, position: int) -> ConversationState:
+        """The conversation's records as they stood just after this position."""
+        name, position = (
+            checks.name(conversation, "conversation"),
+            checks.count(position, "position"),
+        )
+        return await self._runtime.call(partial(history.state_at, self._engine, name, position))
+
+    async def verify(self, seal: str | None = None, *, progress: Progress = silent) -> Verification:
+        """Check the chain, the views and the values, and that the log still holds an old seal."""
+        return await self._runtime.call(partial(verify.verify, self._engine, seal, progress))
+
+    async def rebuild(self, *, progress: Progress = silent) -> None:
+        """Make every view anew from the log. Writers wait until it is done."""
+        await self._runtime.call(
+            partial(self._engine.maintain, partial(rebuild_views, progress=progress))
+        )
+
+
+class Audit(Blocking[AsyncAudit]):
+    replay = blocking_feed(AsyncAudit.replay)
+    follow = blocking_feed(AsyncAudit.follow)
+    state_at = blocking(AsyncAudit.state_at)
+    verify = blocking(AsyncAudit.verify)
+    rebuild = blocking(AsyncAudit.rebuild)

@@ -1,0 +1,114 @@
+"""`store.conversations`"""
+
+import builtins
+from datetime import datetime
+from functools import partial
+
+from ebbstore.api.bridge import Blocking, Section, blocking
+from ebbstore.api.units import open_batch, unit
+from ebbstore.domain import checks
+from ebbstore.domain.errors import InvalidInput
+from ebbstore.domain.records import Conversation, Entry, Receipt
+from ebbstore.infrastructure import catalogue, entries, erasure, fork, submissions, timeline
+from ebbstore.infrastructure.rebuild import Progress, silent
+from ebbstore.infrastructure.writer import Command
+
+
+def _name(conversation: object) -> str:
+    return checks.name(conversation, "conversation")
+
+
+class AsyncConversations(Section):
+    async def list(
+        self,
+        *,
+        idle_since: datetime | None = None,
+        after: Conversation | None = None,
+        limit: int = 100,
+    ) -> builtins.list[Conversation]:
+        """Oldest first. With `idle_since`, those with no later entry and no live work."""
+        since = None if idle_since is None else checks.moment(idle_since, "idle_since")
+        if after is not None and not isinstance(after, Conversation):
+            raise checks.wrong_type("after", "the last Conversation of the page before", after)
+        limit = checks.count(limit, "limit")
+        return await self._runtime.read(lambda sql: catalogue.page(sql, since, after, limit))
+
+    async def get(self, conversation: str) -> Conversation | None:
+        """None before its first write, and after it is erased."""
+        return await self._runtime.read(partial(catalogue.get, conversation=_name(conversation)))
+
+    async def timeline(
+        self,
+        conversation: str,
+        *,
+        after: int | Entry | None = None,
+        before: int | Entry | None = None,
+        limit: int = 100,
+        full: bool = False,
+        budget: int | None = 4 * 2**20,
+    ) -> builtins.list[Entry]:
+        """A page of entries, oldest first. `before` alone gives the newest page before it.
+
+        `full` also loads values from sidecars, up to `budget` bytes of them.
+        """
+        low, high = (edge.position if isinstance(edge, Entry) else edge for edge in (after, before))
+        room = checks.last_position(budget, "budget")
+        read = partial(
+            timeline.read,
+            self._engine,
+            _name(conversation),
+            (checks.position(low, "after", 0), checks.last_position(high, "before")),
+            checks.count(limit, "limit"),
+            newest=after is None and before is not None,
+            budget=room if full else None,
+        )
+        return await self._runtime.call(read)
+
+    async def retract(self, conversation: str, *ids: str) -> None:
+        """Hide entries from the timeline. They stay in the log, and `get` still finds them."""
+        await self._run(partial(entries.retract, conversation=_name(conversation), ids=ids))
+
+    async def abort(self, conversation: str) -> None:
+        """Abort all of the conversation's unsettled submissions."""
+        await self._run(partial(submissions.abort_all, conversation=_name(conversation)))
+
+    async def fork(self, source: str, target: str, *, until: int | None = None) -> None:
+        """Copy the settled entries, up to and with the position `until`, to a new conversation."""
+        source, target = checks.name(source, "source"), checks.name(target, "target")
+        last = checks.last_position(until, "until")
+        await self._runtime.call(partial(fork.salvage_streams, self._engine, source))
+        await self._run(partial(fork.fork, source=source, target=target, until=last))
+
+    async def pin(self, conversation: str) -> None:
+        """Put a legal hold on it: nothing more expires, and it cannot be erased."""
+        await self._run(partial(erasure.pin, conversation=_name(conversation), pinned=True))
+
+    async def unpin(self, conversation: str) -> None:
+        """Lift the hold. The original deadlines apply again."""
+        await self._run(partial(erasure.pin, conversation=_name(conversation), pinned=False))
+
+    async def erase(
+        self, conversation: str, *, idle_since: datetime | None = None, progress: Progress = silent
+    ) -> Receipt:
+        """Remove all that it holds, for good. With `idle_since`, only if it is still idle."""
+        since = None if idle_since is None else checks.moment(idle_since, "idle_since")
+        if open_batch(self._runtime):
+            raise InvalidInput("An erasure cannot be part of a batch. Call it outside the block.")
+        erase = partial(erasure.erase, self._engine, _name(conversation), since, progress)
+        return await self._runtime.call(erase)
+
+    async def _run(self, command: Command[object]) -> None:
+        async with unit(self._runtime) as work:
+            await work.run(command)
+
+
+class Conversations(Blocking[AsyncConversations]):
+    list = blocking(AsyncConversations.list)
+    get = blocking(AsyncConversations.get)
+    timeline = blocking(AsyncConversations.timeline)
+    retract = blocking(AsyncConversations.retract)
+    abort = blocking(AsyncConversations.abort)
+    fork = blocking(AsyncConversations.fork)
+    pin = blocking(AsyncConversations.pin)
+    unpin = blocking(AsyncConversations.unpin)
+    erase = blocking(AsyncConversations.erase)

@@ -1,0 +1,100 @@
+"""Runs a user's `eventsourcing` projection against a live store."""
+
+import logging
+import threading
+import time
+from datetime import timedelta
+from typing import Any, Self
+
+from eventsourcing.projection import ApplicationSubscription, Projection
+
+from ebbstore.api.bridge import BlockingContext, blocking
+from ebbstore.api.runtime import Runtime
+from ebbstore.domain import checks
+from ebbstore.domain.errors import InvalidInput, StoreClosed, WaitTimeout
+from ebbstore.domain.event import EVENT_TYPES
+from ebbstore.infrastructure import log
+from ebbstore.infrastructure.application import LogSubscription
+from ebbstore.infrastructure.signal import Signal
+
+logger = logging.getLogger("ebbstore")
+
+
+def known_topics(topics: object) -> tuple[str, ...]:
+    """A mistyped topic would otherwise give a read model that is silently empty."""
+    if not isinstance(topics, list | tuple | set | frozenset):
+        raise checks.wrong_type("topics", "a list of topics", topics)
+    for topic in topics:
+        if not isinstance(topic, str) or topic not in EVENT_TYPES:
+            raise InvalidInput(f"{topic!r} is no topic. Use the TOPIC of one of ebbstore.events.")
+    return tuple(topics)
+
+
+class AsyncProjectionRun:
+    """A projection at work in a thread of its own. Leaving its block stops it."""
+
+    def __init__(self, runtime: Runtime, projection: Projection[Any]) -> None:
+        """Blocks, to ask the projection's view how far it has come."""
+        if not isinstance(projection, Projection):
+            raise checks.wrong_type("projection", "an instance of Projection", projection)
+        application = runtime.engine.application
+        done = projection.view.max_tracking_id(application.name)
+        self._runtime = runtime
+        self._projection = projection
+        self._events = ApplicationSubscription(application, done, known_topics(projection.topics))
+        self._error: BaseException | None = None
+        self._ended = Signal()
+        threading.Thread(None, self._serve, "ebb-projection", daemon=True).start()
+
+    def _serve(self) -> None:
+        try:
+            for event, tracking in self._events:
+                self._projection.process_event(event, tracking)
+        except BaseException as error:
+            logger.exception("Projection %s stopped", self._projection.name)
+            self._error = error
+        finally:
+            self._ended.fire()
+
+    async def wait(
+        self, position: int | None = None, timeout: timedelta | float | None = None
+    ) -> None:
+        """Return once it has passed `position`, by default the present end of the log."""
+        give_up = checks.seconds(timeout, "timeout")
+        start, subscription = time.monotonic(), self._events.subscription
+        assert isinstance(subscription, LogSubscription)
+        target = checks.position(position, "position", await self._runtime.read(log.last_position))
+        while subscription.caught_up < target:
+            if self._ended.fired:
+                raise self._error or StoreClosed("The projection has stopped.")
+            if give_up is not None and time.monotonic() - start > give_up:
+                raise WaitTimeout(f"The projection has not reached position {target}.")
+            await self._runtime.wait(Signal(), 0.005)
+
+    async def run_forever(self) -> None:
+        """Return when it is stopped, or raise the error that stopped it."""
+        ended = Signal()
+        self._ended.then(ended.fire)
+        await self._runtime.wait(ended)
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    async def stop(self) -> None:
+        """Let it finish the event in hand, and raise its error if it had one."""
+        self._events.stop()
+        await self.run_forever()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+
+class ProjectionRun(BlockingContext[AsyncProjectionRun]):
+    """A projection at work in a thread of its own. Leaving its block stops it."""
+
+    wait = blocking(AsyncProjectionRun.wait)
+    run_forever = blocking(AsyncProjectionRun.run_forever)
+    stop = blocking(AsyncProjectionRun.stop)

@@ -1,0 +1,161 @@
+"""Writing a stream."""
+
+import logging
+import secrets
+from functools import partial
+from typing import Self
+
+from ebbstore.api import drafts
+from ebbstore.api.bridge import BlockingContext, blocking, finish
+from ebbstore.api.runtime import Runtime
+from ebbstore.api.units import Unit
+from ebbstore.domain.errors import EbbstoreError, Erased, StreamClosed
+from ebbstore.domain.records import Stream, StreamState
+from ebbstore.domain.refs import Measure, Meta, ValueInput
+from ebbstore.domain.stream import StreamStarted
+from ebbstore.domain.text import error_text
+from ebbstore.infrastructure import entries, streams
+from ebbstore.infrastructure.blobs import Prepared
+from ebbstore.infrastructure.buffer import Outlet
+from ebbstore.infrastructure.submissions import Fence
+from ebbstore.infrastructure.transaction import Transaction
+from ebbstore.infrastructure.writer import Command, Job
+
+logger = logging.getLogger("ebbstore")
+
+
+async def start(
+    runtime: Runtime, conversation: str, meta: Meta | None, fence: Fence | None = None
+) -> "AsyncStreamWriter":
+    engine, retention = runtime.engine, runtime.engine.retention
+    fields = drafts.common(conversation, None, None, meta)
+    await runtime.open()
+    event = StreamStarted(
+        mask=secrets.token_hex(16),
+        keep_finished=retention.finished_streams,
+        keep_abandoned=retention.abandoned_streams,
+        keep_partial=retention.outputs,
+        expire_over=retention.expire_over,
+        **drafts.stamp(fields, engine.now(), fence),
+    )
+
+    def interrupt(_: object) -> None:
+        engine.writer.submit([Job(partial(streams.interrupt, id=event.originator_id))])
+
+    command = partial(entries.start_stream, engine=engine, event=event, fence=fence)
+    return AsyncStreamWriter(runtime, await runtime.write(command, interrupt))
+
+
+class AsyncStreamWriter:
+    """Leaving its block completes the stream, or fails it on an exception."""
+
+    def __init__(self, runtime: Runtime, started: StreamStarted) -> None:
+        self.id = started.originator_id
+        self._runtime = runtime
+        self._buffer = runtime.engine.buffer
+        self._outlet = Outlet(started)
+        self._finished = False  # by this writer or its attempt, as opposed to fenced
+
+    async def append(self, text: str) -> None:
+        """Buffer a chunk. It is durable, and seen by readers, a few milliseconds later."""
+        while not self._buffer.offer(self._outlet, text):
+            await self._flush(None)
+
+    async def flush(self) -> None:
+        """Return when every chunk appended so far is durable."""
+        self._outlet.check()
+        await self._flush(self._outlet)
+
+    async def complete(self, message: ValueInput | None = None) -> Stream:
+        """End the stream. Its durable result is `message`, or else the chunks joined."""
+        return await self._end(message, None)
+
+    async def fail(self, error: str | BaseException) -> Stream:
+        """End the stream as failed. The text so far becomes its message."""
+        return await self._end(None, error_text(error))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._finished:
+            return
+        if error is None:
+            await self.complete()
+            return
+        try:
+            self._outlet.failure = None
+            await self.fail(error)
+        except EbbstoreError as secondary:
+            logger.info("Stream %s could not be marked as failed. %s", self.id, secondary)
+
+    async def _flush(self, only: Outlet | None) -> None:
+        flush = self._buffer.take(only)
+        fenced = await self._runtime.write(flush.write)
+        self._buffer.settle(flush, fenced)
+        if self._outlet in fenced:
+            raise fenced[self._outlet]
+
+    async def _end(self, message: object, error: str | None) -> Stream:
+        self._outlet.check()
+        engine, started = self._runtime.engine, self._outlet.started
+        async with Unit(self._runtime) as work:
+            await self._seal(work, StreamState.COMPLETED if error is None else StreamState.FAILED)
+            kept = await (self._joined(work) if message is None else work.prepare(message))
+            ended = await self._runtime.write(
+                lambda tx: streams.end(tx, engine, started, kept, error)
+            )
+        return ended.record()
+
+    async def _follow_attempt(
+        self, work: Unit, error: str | None, interrupt: bool
+    ) -> Command[None] | None:
+        """Prepare for the stream to end in the transaction in which its attempt does."""
+        try:
+            await self._seal(work, StreamState.INTERRUPTED, lost=True)
+        except (StreamClosed, Erased):
+            return None
+        if interrupt:
+            return None
+        engine, started, kept = self._runtime.engine, self._outlet.started, await self._joined(work)
+
+        def end(tx: Transaction) -> None:
+            if streams.is_live(tx.sql, started):
+                streams.end(tx, engine, started, kept, error)
+
+        return end
+
+    async def _seal(self, work: Unit, state: StreamState, lost: bool = False) -> None:
+        """Refuse further chunks, unless the unit fails, and flush those that there are."""
+        outlet = self._outlet
+        work.undo.append(partial(self._unseal, self._finished, outlet.ended))
+        finished, self._finished = self._finished, True
+        self._buffer.seal(outlet, outlet.started.refusal(state, lost))
+        if finished:
+            raise StreamClosed
+        await self._flush(outlet)
+
+    def _unseal(self, finished: bool, ended: EbbstoreError | None) -> None:
+        self._finished, self._outlet.ended = finished, ended
+
+    async def _joined(self, work: Unit) -> Prepared:
+        text = streams.text(self._runtime.engine, self._outlet.started)
+        return await work.off_loop(partial(work.staging.add_pieces, Measure("text"), text))
+
+
+class StreamWriter(BlockingContext[AsyncStreamWriter]):
+    """Leaving its block completes the stream, or fails it on an exception."""
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    def append(self, text: str) -> None:
+        """Buffer a chunk. It is durable, and seen by readers, a few milliseconds later."""
+        inner = self._inner
+        if not inner._buffer.offer(inner._outlet, text):  # the common case needs no coroutine
+            finish(inner.append(text))
+
+    flush = blocking(AsyncStreamWriter.flush)
+    complete = blocking(AsyncStreamWriter.complete)
+    fail = blocking(AsyncStreamWriter.fail)

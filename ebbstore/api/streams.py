@@ -1,0 +1,101 @@
+"""`store.streams`"""
+
+from collections.abc import Iterator
+from itertools import count
+
+from ebbstore.api import stream_writer
+from ebbstore.api.bridge import Blocking, Feed, Opening, Section, blocking, drain, finish
+from ebbstore.api.runtime import Runtime
+from ebbstore.api.stream_writer import AsyncStreamWriter, StreamWriter
+from ebbstore.domain import checks
+from ebbstore.domain.records import Chunk, Stream, StreamState
+from ebbstore.domain.refs import Meta
+from ebbstore.domain.stream import StreamStarted
+from ebbstore.domain.text import to_text
+from ebbstore.infrastructure import segments, streams
+from ebbstore.projections.view import Sql
+
+
+class ChunkFeed(Feed[Chunk]):
+    def __init__(self, runtime: Runtime, id: str, after: int | Chunk | None, live: bool) -> None:
+        after = after.seq if isinstance(after, Chunk) else after
+        self._runtime = runtime
+        self._id = id
+        self._seq = 0 if after is None else checks.count(after, "after", -1) + 1
+        self._live = live
+        self._started: StreamStarted | None = None
+        self._stop: int | None = None  # the seq at which to end, once it is known
+        self._idle: segments.Progress | None = None  # the state in which it caught up
+
+    async def open(self) -> StreamStarted:
+        """Raises NotFound or StreamExpired."""
+
+        def read(sql: Sql) -> tuple[StreamStarted, Stream]:
+            stream = streams.get(sql, self._id)
+            streams.require_chunks(sql, stream.origin, self._runtime.engine.now())
+            return stream.origin, streams.record(sql, stream)
+
+        self._started, stream = await self._runtime.read(read)
+        self._stop = None if self._live else stream.chunk_count
+        return self._started
+
+    async def next_page(self) -> Iterator[Chunk] | None:
+        runtime, engine = self._runtime, self._runtime.engine
+        started = self._started or await self.open()
+        while self._stop is None or self._seq < self._stop:
+            if self._idle:
+                await runtime.wait(
+                    engine.watcher.watch(segments.progress, started.entry, self._idle)
+                )
+            first = self._seq
+            chunks, (state, stored) = await runtime.read(
+                lambda sql: streams.page(sql, started, first, engine.now())  # noqa: B023
+            )
+            if self._stop is not None:
+                del chunks[self._stop - first :]
+            elif state != StreamState.STREAMING:
+                self._stop = stored
+            self._seq += len(chunks)
+            self._idle = (state, stored) if self._seq >= stored else None
+            if chunks:
+                return map(Chunk, count(first), map(to_text, chunks))
+        return None
+
+
+class AsyncStreams(Section):
+    def start(self, conversation: str, *, meta: Meta | None = None) -> Opening[AsyncStreamWriter]:
+        """Start a stream that belongs to no attempt."""
+        return Opening(stream_writer.start(self._runtime, conversation, meta))
+
+    async def get(self, id: str) -> Stream:
+        """The stream's record. After a read has ended, this says how the stream did."""
+        return await self._runtime.read(lambda sql: streams.record(sql, streams.get(sql, id)))
+
+    def read(self, id: str, *, after: int | Chunk | None = None) -> ChunkFeed:
+        """The chunks after seq `after` that are stored now."""
+        return ChunkFeed(self._runtime, id, after, live=False)
+
+    def follow(self, id: str, *, after: int | Chunk | None = None) -> ChunkFeed:
+        """The chunks after seq `after`, stored and then live, until the stream ends."""
+        return ChunkFeed(self._runtime, id, after, live=True)
+
+
+class Streams(Blocking[AsyncStreams]):
+    get = blocking(AsyncStreams.get)
+
+    def start(self, conversation: str, *, meta: Meta | None = None) -> StreamWriter:
+        """Start a stream that belongs to no attempt."""
+        return StreamWriter(finish(self._inner.start(conversation, meta=meta)))
+
+    def read(self, id: str, *, after: int | Chunk | None = None) -> Iterator[Chunk]:
+        """The chunks after seq `after` that are stored now."""
+        return _opened(self._inner.read(id, after=after))
+
+    def follow(self, id: str, *, after: int | Chunk | None = None) -> Iterator[Chunk]:
+        """The chunks after seq `after`, stored and then live, until the stream ends."""
+        return _opened(self._inner.follow(id, after=after))
+
+
+def _opened(feed: ChunkFeed) -> Iterator[Chunk]:
+    finish(feed.open())
+    return drain(feed)

@@ -1,0 +1,149 @@
+"""A unit of work: one call's write, or all the writes of a batch."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+from ebbstore.api.runtime import Runtime
+from ebbstore.domain.errors import Conflict, EbbstoreError
+from ebbstore.domain.event import EntryAggregate
+from ebbstore.infrastructure import entries, shed
+from ebbstore.infrastructure.blobs import Prepared
+from ebbstore.infrastructure.entries import Draft
+from ebbstore.infrastructure.staging import Staging, is_quick
+from ebbstore.infrastructure.transaction import Transaction, writable
+from ebbstore.infrastructure.writer import Command
+
+logger = logging.getLogger("ebbstore")
+
+
+def open_batch(runtime: Runtime) -> "Batch | None":
+    return runtime.batches.get(runtime.caller()) if runtime.batches else None
+
+
+def unit(runtime: Runtime) -> "Unit":
+    """The caller's open batch, or else a unit that writes at once."""
+    return open_batch(runtime) or Unit(runtime)
+
+
+class Unit:
+    def __init__(self, runtime: Runtime) -> None:
+        runtime.engine.require_writable()
+        self.staging = Staging(runtime.engine)
+        self.undo: list[Callable[[], object]] = []  # run if the unit does not commit
+        self._runtime = runtime
+
+    async def __aenter__(self) -> Self:
+        if not self._runtime.engine.opened:
+            await self._runtime.open()
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind:
+            self._roll_back(0)
+        if self.staging.staged:
+            await self._discard()
+
+    async def prepare(self, value: object, room: int | None = None) -> Prepared:
+        if is_quick(value):
+            return self.staging.add(value, room)
+        return await self.off_loop(partial(self.staging.add, value, room))
+
+    async def off_loop(self, prepare: Callable[[], Prepared]) -> Prepared:
+        self.staging.resume()
+        return await self._runtime.call(prepare, self.staging.cancel)
+
+    async def add(self, draft: Draft) -> EntryAggregate[Any]:
+        runtime, engine = self._runtime, self._runtime.engine
+        added = await runtime.write(partial(entries.add, engine=engine, draft=draft))
+        if engine.bucket and draft.for_bucket():
+            return await runtime.call(partial(shed.finish, engine, draft, added))
+        return added
+
+    async def run(self, command: Command[object]) -> None:
+        await self._runtime.write(command)
+
+    def _roll_back(self, mark: int) -> None:
+        while len(self.undo) > mark:
+            self.undo.pop()()
+
+    async def _discard(self) -> None:
+        try:
+            await self._runtime.call(self.staging.discard)
+        except EbbstoreError as error:
+            # The caller needs the write's own outcome. The tick takes these parts in an hour.
+            logger.warning("Staged parts were not removed. %s", error)
+
+
+class Batch(Unit):
+    """Holds no lock until its end. A nested block that fails drops only its own writes."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        self._commands: list[Command[object]] = []
+        self._drafts: list[Draft] = []
+        self._keyed: dict[tuple[str, str], EntryAggregate[Any]] = {}
+        self._marks: list[int] = []
+
+    async def __aenter__(self) -> Self:
+        await super().__aenter__()
+        if not self._marks:
+            self._owner = self._runtime.caller()
+            self._runtime.batches[self._owner] = self
+        self._marks.append(len(self.undo))
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        mark = self._marks.pop()
+        if kind:
+            self._roll_back(mark)
+        if self._marks:
+            return
+        del self._runtime.batches[self._owner]
+        try:
+            await self._commit()
+        except BaseException:
+            self._roll_back(0)
+            raise
+        finally:
+            await super().__aexit__(None)
+
+    async def add(self, draft: Draft) -> EntryAggregate[Any]:
+        event = draft.event
+        added: EntryAggregate[Any] = event.mutate(None)
+        if event.key is not None:
+            key = (event.conversation, event.key)
+            if first := self._keyed.get(key):
+                entries.require_same(first.origin, event)
+                return first
+            # The record is returned now, so it must already be the first under its key.
+            stored = await self._runtime.read(
+                lambda sql: entries.first_under_key(sql, writable(sql, event.conversation), event)
+            )
+            added = self._keyed[key] = stored or added
+            self.undo.append(partial(self._keyed.__delitem__, key))
+        await self.run(partial(self._add, draft=draft, promised=added.id))
+        self._drafts.append(draft)
+        self.undo.append(self._drafts.pop)
+        return added
+
+    async def run(self, command: Command[object]) -> None:
+        self._commands.append(command)
+        self.undo.append(self._commands.pop)
+
+    def _add(self, tx: Transaction, draft: Draft, promised: str) -> None:
+        if entries.add(tx, self._runtime.engine, draft).id != promised:
+            raise Conflict(
+                f"Another writer used the key {draft.event.key!r} during this batch, which wrote "
+                "nothing. Run it again."
+            )
+
+    async def _commit(self) -> None:
+        # Copied, because a cancelled caller rolls back while the writer may still be at work.
+        commands, engine = self._commands.copy(), self._runtime.engine
+        if commands:
+            await self._runtime.write(lambda tx: [command(tx) for command in commands])
+        if engine.bucket:
+            leaving = [value for draft in self._drafts for value in draft.for_bucket()]
+            await self._runtime.call(partial(shed.upload_values, engine, leaving))

@@ -1,0 +1,68 @@
+"""`store.values`"""
+
+import io
+from functools import partial
+from typing import BinaryIO, Self
+
+from ebbstore.api.bridge import Blocking, Opening, Section, blocking, finish
+from ebbstore.api.runtime import Runtime
+from ebbstore.domain.refs import PART_BYTES, Ref, Value
+from ebbstore.infrastructure import values
+
+
+class AsyncValueFile:
+    """A seekable binary file whose reads are awaited. `async for` gives it in pieces."""
+
+    def __init__(self, runtime: Runtime, file: BinaryIO) -> None:
+        self._runtime = runtime
+        self.file = file
+
+    async def read(self, size: int = -1) -> bytes:
+        return await self._runtime.call(partial(self.file.read, size))
+
+    async def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return await self._runtime.call(partial(self.file.seek, offset, whence))
+
+    async def tell(self) -> int:
+        return await self._runtime.call(self.file.tell)
+
+    async def close(self) -> None:
+        """The file holds only memory, so this is optional."""
+        self.file = io.BytesIO()
+        self.file.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if piece := await self.read(PART_BYTES):
+            return piece
+        raise StopAsyncIteration
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class AsyncValues(Section):
+    async def read(self, ref: Ref | str) -> Value:
+        """The exact value of a ref, or of its id. Raises ValueExpired, ValueCorrupt or NotFound."""
+        return await self._runtime.call(lambda: values.resolve(self._engine, ref).value())
+
+    def open(self, ref: Ref | str) -> Opening[AsyncValueFile]:
+        """The value's bytes as a seekable file, in constant memory."""
+        return Opening(self._open(ref))
+
+    async def _open(self, ref: Ref | str) -> AsyncValueFile:
+        share = await self._runtime.call(partial(values.resolve, self._engine, ref))
+        return AsyncValueFile(self._runtime, io.BufferedReader(values.ValueFile(share)))
+
+
+class Values(Blocking[AsyncValues]):
+    read = blocking(AsyncValues.read)
+
+    def open(self, ref: Ref | str) -> BinaryIO:
+        """The value's bytes as a seekable file, in constant memory."""
+        return finish(self._inner.open(ref)).file

@@ -1,0 +1,77 @@
+"""The events of the log, for read models. Their topics and fields are public."""
+
+from ebbstore.domain.conversation import (
+    ConversationErased,
+    ConversationForked,
+    ConversationPinned,
+    ConversationUnpinned,
+    EntriesRetracted,
+)
+from ebbstore.domain.event import EntryAdded, Event, ExpiryEvent, ValueEvent
+from ebbstore.domain.message import MessageAppended
+from ebbstore.domain.output import OutputExpired, OutputRecorded
+from ebbstore.domain.stream import (
+    ChunksExpired,
+    StreamCompleted,
+    StreamEnded,
+    StreamExtended,
+    StreamFailed,
+    StreamInterrupted,
+    StreamMessageExpired,
+    StreamSalvaged,
+    StreamStarted,
+)
+from ebbstore.domain.submission_events import (
+    AttachmentsExpired,
+    SubmissionAborted,
+    SubmissionAbortRequested,
+    SubmissionAdmitted,
+    SubmissionClaimed,
+    SubmissionCompleted,
+    SubmissionFailed,
+    SubmissionJoined,
+    SubmissionReadied,
+    SubmissionReleased,
+    SubmissionRenewed,
+    SubmissionRequeued,
+    SubmissionSettled,
+    SubmissionStreamed,
+)
+
+__all__ = [
+    "AttachmentsExpired",
+    "ChunksExpired",
+    "ConversationErased",
+    "ConversationForked",
+    "ConversationPinned",
+    "ConversationUnpinned",
+    "EntriesRetracted",
+    "EntryAdded",
+    "Event",
+    "ExpiryEvent",
+    "MessageAppended",
+    "OutputExpired",
+    "OutputRecorded",
+    "StreamCompleted",
+    "StreamEnded",
+    "StreamExtended",
+    "StreamFailed",
+    "StreamInterrupted",
+    "StreamMessageExpired",
+    "StreamSalvaged",
+    "StreamStarted",
+    "SubmissionAbortRequested",
+    "SubmissionAborted",
+    "SubmissionAdmitted",
+    "SubmissionClaimed",
+    "SubmissionCompleted",
+    "SubmissionFailed",
+    "SubmissionJoined",
+    "SubmissionReadied",
+    "SubmissionReleased",
+    "SubmissionRenewed",
+    "SubmissionRequeued",
+    "SubmissionSettled",
+    "SubmissionStreamed",
+    "ValueEvent",
+]
