@@ -1,0 +1,124 @@
+"""One life of a job in each peer: accept it, take it, and store its outcome, each step synced."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from eventsourcing.application import Application
+from eventsourcing.domain import Aggregate, event
+
+
+def in_threads(life, messages, threads):
+    if threads == 1:
+        return [life(message) for message in messages]
+    with ThreadPoolExecutor(threads) as pool:
+        shares = pool.map(lambda n: [life(m) for m in messages[n::threads]], range(threads))
+        return [result for share in shares for result in share]
+
+
+async def in_tasks(life, messages, tasks):
+    async def share(n):
+        return [await life(message) for message in messages[n::tasks]]
+
+    return [result for done in await asyncio.gather(*map(share, range(tasks))) for result in done]
+
+
+class Huey:
+    def __init__(self, path):
+        from huey import SqliteHuey
+
+        self._huey = SqliteHuey(filename=str(path), fsync=True)
+        self._task = self._huey.task(name="echo")(lambda message: message)
+        assert self._huey.storage.conn.execute("PRAGMA synchronous").fetchone() == (2,)
+
+    def life(self, message):
+        self._task(message)
+        task = self._huey.dequeue()
+        self._huey.put_result(task.id, "completed")
+        return task.args[0]
+
+    def close(self):
+        self._huey.storage.close()
+
+
+class Dbos:
+    """A workflow called directly, which is DBOS's quickest durable path: its queues poll."""
+
+    def __init__(self, path):
+        from dbos import DBOS
+
+        config = {"name": "bench", "system_database_url": f"sqlite:///{path}", "log_level": "ERROR"}
+        DBOS(config={**config, "run_admin_server": False, "enable_otlp": False})
+
+        @DBOS.workflow()
+        def echo(message):
+            return message
+
+        DBOS.launch()
+        self.life = echo
+
+    def close(self):
+        from dbos import DBOS
+
+        DBOS.destroy(destroy_registry=True)
+
+
+class Job(Aggregate):
+    def __init__(self, conversation, message):
+        self.conversation = conversation
+        self.message = message
+        self.state = "queued"
+
+    @event("Claimed")
+    def claim(self, owner):
+        self.state = "running"
+
+    @event("Completed")
+    def complete(self):
+        self.state = "completed"
+
+
+class Stock(Application):
+    """The library as it comes. It has no queue, so the claim is told which job to load."""
+
+    def __init__(self, path):
+        super().__init__({"PERSISTENCE_MODULE": "eventsourcing.sqlite", "SQLITE_DBNAME": str(path)})
+
+    def life(self, message):
+        job = Job("conversation", message)
+        self.save(job)
+        job = self.repository.get(job.id)
+        job.claim("worker")
+        self.save(job)
+        job = self.repository.get(job.id)
+        job.complete()
+        self.save(job)
+        return job.message
+
+
+class Procrastinate:
+    """Its job manager's own three calls, without a worker's loop around them."""
+
+    def __init__(self, url, connections):
+        import procrastinate
+
+        connector = procrastinate.PsycopgConnector(conninfo=url, min_size=connections)
+        self._app = procrastinate.App(connector=connector)
+        self._task = self._app.task(name="echo")(lambda message: message)
+        self._succeeded = procrastinate.jobs.Status.SUCCEEDED
+
+    async def open(self, create):
+        await self._app.open_async()
+        if create:
+            await self._app.schema_manager.apply_schema_async()
+        self._worker = await self._app.job_manager.register_worker()
+
+    async def life(self, message):
+        jobs = self._app.job_manager
+        await self._task.defer_async(message=message)
+        while not (job := await jobs.fetch_job(queues=None, worker_id=self._worker)):
+            pass
+        await jobs.finish_job(job, self._succeeded, delete_job=False)
+        return job.task_kwargs["message"]
+
+    async def close(self):
+        await self._app.close_async()

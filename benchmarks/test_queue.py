@@ -1,0 +1,144 @@
+"""Admit, claim and complete, beside other queues, and replaying the log that this leaves."""
+
+import asyncio
+from contextlib import closing
+from functools import partial
+
+import pytest
+
+from benchmarks.figures import digest, faster, median
+from benchmarks.peers import Dbos, Huey, Procrastinate, Stock, in_tasks, in_threads
+from ebbstore import AsyncStore, Store
+
+TASKS = 64
+CONVERSATIONS = 256
+
+
+def messages(number, count):
+    return [f"{n % CONVERSATIONS}: please look at job {n} of round {number}" for n in range(count)]
+
+
+def life(store, message):
+    store.submissions.admit(message.partition(":")[0], message)
+    attempt = store.submissions.claim("worker")
+    attempt.complete()
+    return attempt.submission.message.preview
+
+
+async def async_life(store, message):
+    await store.submissions.admit(message.partition(":")[0], message)
+    while not (attempt := await store.submissions.claim("worker")):
+        pass
+    await attempt.complete()
+    return attempt.submission.message.preview
+
+
+def each_once(count):
+    def check(name, number, result):
+        assert digest(sorted(result)) == digest(sorted(messages(number, count)))
+
+    return check
+
+
+def threaded(life, count, threads=1):
+    return lambda number: partial(in_threads, life, messages(number, count), threads)
+
+
+def concurrent(runner, life, count):
+    return lambda number: partial(runner.run, in_tasks(life, messages(number, count), TASKS))
+
+
+def best(times, peer):
+    name = min((name for name in times if name.startswith(peer)), key=lambda n: median(times[n]))
+    return name, times[name]
+
+
+@pytest.fixture
+def huey(tmp_path):
+    with closing(Huey(tmp_path / "huey.db")) as peer:
+        yield peer
+
+
+@pytest.fixture
+def dbos(tmp_path):
+    with closing(Dbos(tmp_path / "dbos.db")) as peer:
+        yield peer
+
+
+@pytest.fixture
+def stock(tmp_path):
+    with closing(Stock(tmp_path / "stock.db")) as peer:
+        yield peer
+
+
+@pytest.fixture
+def runner():
+    with asyncio.Runner() as runner:
+        yield runner
+
+
+def test_one_caller(bench, tmp_path, huey, dbos, stock):
+    count = bench.size(256, 4)
+    with Store(tmp_path / "ebb.db") as store:
+        lives = {"huey": huey.life, "DBOS": dbos.life, "stock eventsourcing": stock.life}
+        sides = {n: threaded(f, count) for n, f in {"ours": partial(life, store), **lives}.items()}
+        times = bench.race(sides, 15, each_once(count))
+    for peer, target in zip(lives, (0.7, 3, 1), strict=True):
+        work = "Admit, claim, complete: one caller"
+        bench.report(faster(work, peer, times["ours"], times[peer], target, items=count))
+
+
+def test_concurrent_tasks(bench, tmp_path, huey, dbos, runner):
+    count, store = bench.size(1024, 8), AsyncStore(tmp_path / "ebb.db")
+    sides = {"ours": concurrent(runner, partial(async_life, store), count)}
+    for threads in (1, 4, 16, 64):
+        sides[f"huey (threads: {threads})"] = threaded(huey.life, count, threads)
+        sides[f"DBOS (threads: {threads})"] = threaded(dbos.life, count, threads)
+    times = bench.race(sides, 5, each_once(count))
+    runner.run(store.close())
+    for peer, target in (("huey", 3), ("DBOS", 10)):
+        name, theirs = best(times, peer)
+        work = f"Admit, claim, complete: {TASKS} tasks"
+        bench.report(faster(work, name, times["ours"], theirs, target, items=count))
+
+
+def test_concurrent_tasks_on_postgresql(bench, postgres, runner):
+    count, store = bench.size(1024, 8), AsyncStore(postgres.new_url())
+    peers = {size: Procrastinate(postgres.url, size) for size in (4, 16)}
+    sides = {"ours": concurrent(runner, partial(async_life, store), count)}
+    for size, peer in peers.items():
+        runner.run(peer.open(create=len(sides) == 1))
+        sides[f"Procrastinate (connections: {size})"] = concurrent(runner, peer.life, count)
+    times = bench.race(sides, 7, each_once(count))
+    for side in (store, *peers.values()):
+        runner.run(side.close())
+    name, theirs = best(times, "Procrastinate")
+    work = f"The same on PostgreSQL: {TASKS} tasks"
+    bench.report(faster(work, name, times["ours"], theirs, 2, items=count))
+
+
+def test_replay(bench, tmp_path, stock):
+    written = messages(0, bench.size(5000, 10))
+
+    def replay_ours():
+        return [e.data["ref"]["preview"] if "ref" in e.data else None for e in store.audit.replay()]
+
+    def replay_stock():
+        found, start = [], 1
+        while page := stock.recorder.select_notifications(start, 500):
+            found += [getattr(stock.mapper.to_domain_event(n), "message", None) for n in page]
+            start = page[-1].id + 1
+        return found
+
+    def check(name, number, result):
+        assert digest(result) == digest(v for message in written for v in (message, None, None))
+
+    with Store(tmp_path / "ebb.db") as store:
+        for message in written:
+            life(store, message)
+            stock.life(message)
+        times = bench.race(
+            {"ours": lambda _: replay_ours, "stock": lambda _: replay_stock}, 15, check
+        )
+    peer, events = "stock eventsourcing", 3 * len(written)
+    bench.report(faster("Replay, in events", peer, times["ours"], times["stock"], 1, items=events))

@@ -1,0 +1,117 @@
+"""Token streams: how many chunks become durable, and how soon a follower sees one."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+
+import pytest
+
+from benchmarks import history
+from benchmarks.figures import bounded, digest, faster, percentile
+from benchmarks.peers import in_threads
+from ebbstore import Store
+from tests.support import python
+
+STREAMS = 100
+
+
+class Batching:
+    """One commit, of one row, for every ten chunks of a stream."""
+
+    def __init__(self, path):
+        self._connection = history.connect(path)
+        self._connection.execute(
+            "CREATE TABLE chunks (stream TEXT, seq INTEGER, data TEXT, PRIMARY KEY (stream, seq))"
+        )
+        self._lock = threading.Lock()
+
+    def write(self, stream):
+        name, chunks = stream
+        for seq in range(0, len(chunks), 10):
+            row = (name, seq, json.dumps(chunks[seq : seq + 10]))
+            with self._lock, self._connection:
+                self._connection.execute("INSERT INTO chunks VALUES (?, ?, ?)", row)
+        return name
+
+    def read(self, name):
+        query = "SELECT data FROM chunks WHERE stream = ? ORDER BY seq"
+        return [c for (data,) in self._connection.execute(query, (name,)) for c in json.loads(data)]
+
+    def close(self):
+        self._connection.close()
+
+
+def test_concurrent_streams(bench, tmp_path):
+    length = bench.size(1000, 20)
+
+    def streams(number):
+        texts = (history.output(number * STREAMS + n) for n in range(STREAMS))
+        tokens = ([text[4 * n : 4 * n + 4] for n in range(length)] for text in texts)
+        return [(f"{number}.{n}", chunks) for n, chunks in enumerate(tokens)]
+
+    def write(stream):
+        with store.streams.start(stream[0]) as writer:
+            for chunk in stream[1]:
+                writer.append(chunk)
+        return writer.id
+
+    def check(name, number, ids):
+        read = (
+            peer.read if name == "theirs" else lambda id: [c.data for c in store.streams.read(id)]
+        )
+        assert digest(map(read, ids)) == digest(chunks for _, chunks in streams(number))
+
+    with Store(tmp_path / "ebb.db") as store, closing(Batching(tmp_path / "peer.db")) as peer:
+        sides = {
+            "ours": lambda n: partial(in_threads, write, streams(n), STREAMS),
+            "theirs": lambda n: partial(in_threads, peer.write, streams(n), STREAMS),
+        }
+        times = bench.race(sides, 9, check)
+    work, beside = f"{STREAMS} token streams, in chunks", "a commit for every 10 chunks"
+    bench.report(faster(work, beside, times["ours"], times["theirs"], 8, items=STREAMS * length))
+
+
+def delays(store, id):
+    """The monotonic clock is the same in every process of a machine."""
+    return [time.monotonic() - float(chunk.data) for chunk in store.streams.follow(id)]
+
+
+FOLLOWER = """
+    import json, sys, time
+    from ebbstore import Store
+    with Store(sys.argv[1]) as store:
+        chunks = store.streams.follow(sys.argv[2])
+        print(flush=True)
+        print(json.dumps([time.monotonic() - float(chunk.data) for chunk in chunks]))
+"""
+
+
+@pytest.mark.parametrize(("where", "limit"), [("the same", 25), ("another", 50)])
+def test_chunk_to_follower(bench, tmp_path, where, limit):
+    path, count = tmp_path / "ebb.db", bench.size(1000, 5)
+
+    def emit(writer):
+        with writer:
+            for n in range(count):
+                time.sleep(0.003 + n % 17 / 1000)  # uneven, so that it cannot keep step with a poll
+                writer.append(str(time.monotonic()))
+
+    def measure():
+        with Store(path) as store, ThreadPoolExecutor() as pool:
+            writer = store.streams.start("c")
+            if where == "the same":
+                following = pool.submit(delays, store, writer.id)
+                emit(writer)
+                return following.result()
+            with python(FOLLOWER, path, writer.id) as follower:
+                follower.stdout.readline()
+                emit(writer)
+                return json.loads(follower.stdout.read())
+
+    seen = bench.once(measure)
+    assert len(seen) == count
+    work = f"Chunk to follower in {where} process, p99"
+    bench.report(bounded(work, percentile(seen, 0.99) * 1e3, "ms", limit))
