@@ -1,0 +1,1 @@
+"""Adapters for agent frameworks. Importing one does not load its framework."""

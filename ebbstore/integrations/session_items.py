@@ -1,0 +1,123 @@
+"""How an OpenAI Agents SDK item becomes one timeline entry, and how it comes back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ebbstore.domain import checks
+from ebbstore.domain.refs import Meta, Ref, Value
+from ebbstore.domain.text import compact_json, to_bytes, well_formed
+
+Item: TypeAlias = dict[str, Any]
+
+# An entry is an item of the history if its meta has this key.
+MARK = "openai_item"
+
+# The items that are tool results, and the field that holds the result.
+_RESULT_FIELD = {
+    "function_call_output": "output",
+    "custom_tool_call_output": "output",
+    "shell_call_output": "output",
+    "local_shell_call_output": "output",
+    "apply_patch_call_output": "output",
+    "computer_call_output": "output",
+    "mcp_call": "output",
+    "program_output": "result",
+}
+# Leaves room in meta for the names of the keys, and for the attempt that wrote the item.
+_ROOM = checks.MAX_META - 256
+# A computer call's result can only be an image. This one reads "SCREENSHOT EXPIRED".
+_EXPIRED_SCREENSHOT = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAAWgAAAA5AQAAAAAzO4yeAAAAvUlEQVR42u3UwQ3DIAwF0I849JgFkDwKK6ULJNmgK+Xm"
+    "QbpAfOOA6ppQKWrVSyuFE5yQ/ZDQxwL6y0LXXXd96IQJGRFuxVVpuZAkv4Gs5ziP0CViWDHifM0qGmYm22wxzErCeWbr"
+    "WSXbeSkVM9RE56qF33W6S0udvGmUmLwksrzcS2NQ2mBubzXQajGVpLRejj/uXfPVVjpM8Zsub1mKtzZ69Q9Yu853QCzz"
+    "rXuCbteLVY75PlP3n63rrv/QTzcwxBPw9+imAAAAAElFTkSuQmCC"
+)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """An output if `is_output`, or else a message. `name` is its role, or its tool if known."""
+
+    is_output: bool
+    name: str
+    value: Value
+    meta: Meta
+
+
+def label(text: object, default: str) -> str:
+    """A role or a tool's name. Models invent names, and none may fail a write."""
+    return well_formed(text[: checks.MAX_NAME]) if isinstance(text, str) and text else default
+
+
+def pack(item: Item) -> Packed:
+    kind = label(item.get("type"), "message")
+    field = _RESULT_FIELD.get(kind)
+    if field and isinstance(item.get(field), str | list | dict):
+        tool = label(item.get("name"), kind.removesuffix("_output"))
+        # The result's place is kept, so that the fields come back in their order.
+        note: Meta = {"fields": {**item, field: None}}
+        if kind == "shell_call_output":
+            note["outcome"] = _last_outcome(item[field])
+        if _size(note) <= _ROOM:
+            return Packed(True, tool, item[field], {MARK: note})
+        # Too much for meta: the value is the whole item, and the small fields outlive it.
+        fields = note["fields"]
+        note["whole"] = True
+        for name in sorted(fields, key=lambda name: -_size([name, fields[name]])):
+            if _size(note) > _ROOM and name not in ("type", "call_id", field):
+                del fields[name]
+        if _size(note) <= _ROOM:
+            return Packed(True, tool, item, {MARK: note})
+    note = {}
+    if "name" in item and (call := call_id(item)):
+        note = {"call_id": call, "tool": label(item["name"], kind)}
+    return Packed(False, label(item.get("role"), kind), item, {MARK: note})
+
+
+def call_id(item: Mapping[str, object]) -> str:
+    return label(item.get("call_id"), "")
+
+
+def call_in(meta: Meta) -> tuple[str, str] | None:
+    """The call id and the tool, if this is the meta of a call."""
+    note = meta.get(MARK, {})
+    return (note["call_id"], note["tool"]) if "tool" in note else None
+
+
+def unpack(meta: Meta, value: Any) -> Item:
+    note = meta[MARK]
+    item: Item = value if "fields" not in note or "whole" in note else _with_result(note, value)
+    return item
+
+
+def unpack_expired(meta: Meta, ref: Ref) -> Item:
+    """The item with a preview for its result, in the shape that its type requires."""
+    note = meta[MARK]
+    kind = note["fields"]["type"]
+    text = (
+        f"[This tool output of {ref.size} bytes has expired. Only its start and end are shown; "
+        f"the rest is no longer available.]\n{ref.preview}"
+    )
+    if kind == "shell_call_output":
+        return _with_result(note, [{"stdout": text, "stderr": "", "outcome": note["outcome"]}])
+    if kind == "computer_call_output":
+        return _with_result(note, {"type": "computer_screenshot", "image_url": _EXPIRED_SCREENSHOT})
+    return _with_result(note, text)
+
+
+def _with_result(note: Meta, result: object) -> Item:
+    fields = note["fields"]
+    return {**fields, _RESULT_FIELD[fields["type"]]: result}
+
+
+def _last_outcome(output: object) -> object:
+    match output:
+        case [*_, {"outcome": outcome}]:
+            return outcome
+    return {"type": "exit", "exit_code": 0}
+
+
+def _size(value: object) -> int:
+    return len(to_bytes(compact_json(value)))
