@@ -44,6 +44,9 @@ class Database(ABC):
     def changed(self) -> bool:
         """A cheap hint that another process has committed since the last call."""
 
+    def unwatch(self) -> None:  # noqa: B027
+        """Nobody will call `changed` for a while."""
+
     def padding(self, size: int) -> bytes:
         """What to put before a part of this size, so that no stale copy of it can remain."""
         return b""

@@ -15,7 +15,7 @@ SEPARATOR = b"\xff"  # never part of UTF-8
 _SEGMENT_BYTES = 64 * 1024
 _PAGE_BYTES = 2**20
 _PAGE_SEGMENTS = 256
-_MASKED_BYTES = 4096
+_MASKED_BYTES = 2048  # a SQLite page
 
 Progress: TypeAlias = tuple[str, int]
 """A stream's state, and how many of its chunks are stored."""

@@ -26,7 +26,8 @@ from ebbstore.projections.view import Sql
 T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"ebbs")
-PAGE_BYTES = 4096
+# Half the default: a commit writes a page for each index it touches, and parts are padded to pages.
+PAGE_BYTES = 2048
 WAL_BYTES = 8 * 2**20
 _OVERFLOW_BYTES = PAGE_BYTES - 4
 _LEAST_LOCAL_BYTES = (PAGE_BYTES - 12) * 32 // 255 - 23
@@ -65,8 +66,8 @@ class SqliteDatabase(Database):
 
     def _look_before_opening(self) -> None:
         """Refuse another program's file without leaving a lock file or a WAL beside it."""
-        if self.path.is_dir():
-            raise InvalidInput(f"{self.name} is a folder. Give the path of a file.")
+        if self.path.exists() and not self.path.is_file():
+            raise InvalidInput(f"{self.name} is a folder or a device. Give the path of a file.")
         with _creating:
             if not self.path.exists():
                 if self._read_only:
@@ -129,6 +130,7 @@ class SqliteDatabase(Database):
             session.script(
                 "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;"
                 f" PRAGMA journal_size_limit = {WAL_BYTES}; PRAGMA trusted_schema = OFF;"
+                f" PRAGMA wal_autocheckpoint = {WAL_BYTES // 2 // PAGE_BYTES};"
             )
         except EbbstoreError:
             session.close()
@@ -194,7 +196,7 @@ class SqliteDatabase(Database):
         def vacuum(session: Session) -> bool:
             before = session.pragma("freelist_count")
             # execute() would free one page only on Python 3.11.
-            session.script("PRAGMA incremental_vacuum(1280)")
+            session.script("PRAGMA incremental_vacuum(2560)")
             return bool(0 < session.pragma("freelist_count") < before)
 
         return self._pool.exclusively(vacuum)

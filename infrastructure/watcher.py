@@ -64,6 +64,7 @@ class Watcher:
             with self._mutex:
                 if not self._waiting and (self._closed or time.monotonic() - looked > 1):
                     self._thread = None
+                    self._database.unwatch()
                     return
             self._hint.clear()
             if not self._waiting:
