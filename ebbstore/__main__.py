@@ -1,0 +1,5 @@
+import sys
+
+from ebbstore.cli import main
+
+sys.exit(main())

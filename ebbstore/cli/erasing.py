@@ -1,0 +1,123 @@
+"""erase."""
+
+import json as jsonlib
+import sys
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from tempfile import SpooledTemporaryFile
+from typing import IO, Annotated
+
+import typer
+
+from ebbstore import Conflict, Conversation, Pinned, Receipt, Store
+from ebbstore.cli import options
+from ebbstore.cli.options import IdleSince, Json, Url, Values
+from ebbstore.cli.terminal import complain, emit, note, progress, say
+from ebbstore.report import items, wording
+from ebbstore.report.wording import counted, size
+
+_LISTED = 10
+
+
+def erase(
+    url: Url,
+    names: Annotated[list[str] | None, typer.Argument(metavar="[CONVERSATION]...")] = None,
+    idle: IdleSince = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    compact: Annotated[
+        bool | None,
+        typer.Option(help="Rewrite the whole store afterwards.", show_default="on PostgreSQL"),
+    ] = None,
+    values: Values = None,
+    json: Json = False,
+) -> None:
+    """Erase conversations for good: those named, or all that have been idle for a time."""
+    if bool(names) == bool(idle):
+        raise typer.BadParameter("Give either conversations or --idle.")
+    if compact is None:
+        # PostgreSQL keeps old versions of rows in its files until a table is rewritten.
+        compact = url.startswith(("postgresql://", "postgres://"))
+    with options.changing(url, values) as store, SpooledTemporaryFile(2**20, "w+") as plan:
+        count = _plan(_idle(store, idle) if idle else _named(store, names or ()), plan, not yes)
+        if not count:
+            note("No conversation to erase.")
+            return
+        if not yes:
+            _confirm(count, compact)
+        plan.seek(0)
+        try:
+            for done, name in enumerate(map(jsonlib.loads, plan)):
+                with progress(f"Erasing {done + 1:,} of {count:,}") as advance:
+                    try:
+                        receipt = store.conversations.erase(name, idle_since=idle, progress=advance)
+                    except Conflict as error:
+                        if not idle:
+                            raise
+                        complain(error, "warning")  # pinned or written to since it was listed
+                        continue
+                _print(name, receipt, json)
+        finally:
+            if compact:
+                with progress("Compacting"):
+                    store.compact()
+
+
+def _named(store: Store, names: Iterable[str]) -> list[Conversation]:
+    """All are checked first. Erasing a mistyped name would bar it from use, and remove nothing."""
+    found = [items.existing(store, name) for name in dict.fromkeys(names)]
+    for conversation in found:
+        if conversation.pinned:
+            raise Pinned(f"Conversation {conversation.id!r} is pinned. Nothing was erased.")
+    return found
+
+
+def _idle(store: Store, since: datetime) -> Iterator[Conversation]:
+    for conversation in options.conversations(store, since):
+        if conversation.pinned:
+            note(f"Keeping {conversation.id}, which is pinned.")
+        else:
+            yield conversation
+
+
+def _plan(chosen: Iterable[Conversation], plan: IO[str], listing: bool) -> int:
+    """Written down, so that what goes is what was agreed to, however long the answer takes."""
+    count = 0
+    for count, found in enumerate(chosen, 1):
+        plan.write(jsonlib.dumps(found.id) + "\n")
+        if listing and count <= _LISTED:
+            note(
+                (f"  {found.id}", "bold"),
+                f"  {counted(found.entries, 'entry', 'entries')}",
+                (f", {found.unsettled:,} unsettled" if found.unsettled else "", "red"),
+                f", last active {wording.minute(found.active_at)} UTC",
+            )
+    if listing and count > _LISTED:
+        note(f"  and {count - _LISTED:,} more")
+    return count
+
+
+def _confirm(count: int, compact: bool) -> None:
+    then = ", then compact the store while its other users wait" if compact else ""
+    note((f"Erase {counted(count, 'conversation')} for good{then}?", "bold"), " [y/N] ", end="")
+    answer = sys.stdin.readline()
+    if not (answer and sys.stdin.isatty()):
+        note()
+    if answer.strip().lower() not in ("y", "yes"):
+        note("Nothing was erased. Answer y, or give --yes.")
+        raise typer.Exit(1)
+
+
+def _print(name: str, receipt: Receipt, json: bool) -> None:
+    if json:
+        emit({"conversation": name, **vars(receipt)})
+        return
+    say(
+        "Erased ",
+        (name, "bold"),
+        f" at position {receipt.position}: {counted(receipt.events, 'event')}, ",
+        f"{counted(receipt.entries, 'entry', 'entries')}, {counted(receipt.chunks, 'chunk')}, ",
+        f"{counted(receipt.values, 'sidecar')} ({size(receipt.value_bytes)}).",
+        f" Other conversations still own {counted(receipt.shared, 'equal value')}."
+        if receipt.shared
+        else "",
+    )

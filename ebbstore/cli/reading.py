@@ -1,0 +1,152 @@
+"""ls, show, cat and stats."""
+
+import io
+import shutil
+import sys
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from functools import partial
+from itertools import islice
+from typing import Annotated
+
+import typer
+
+from ebbstore import Entry, Ref, Store
+from ebbstore.cli import options, terminal
+from ebbstore.cli.options import After, IdleSince, Json, Url, Values
+from ebbstore.cli.terminal import emit, note, say
+from ebbstore.report import items, wording
+from ebbstore.report.items import Item
+from ebbstore.report.wording import counted, size
+
+_INDENT = " " * 8
+
+
+def ls(url: Url, idle: IdleSince = None, values: Values = None, json: Json = False) -> None:
+    """List the conversations."""
+    with options.reading(url, values) as store:
+        count = 0
+        for count, found in enumerate(options.conversations(store, idle), 1):
+            if json:
+                emit(found)
+                continue
+            if count == 1:
+                say(("LAST ACTIVE (UTC)  ENTRIES  UNSETTLED  HOLD    CONVERSATION", "dim"))
+            say(
+                f"{wording.minute(found.active_at)}  {found.entries:8}  {found.unsettled:9}  ",
+                ("pinned  " if found.pinned else "-       ", "magenta" if found.pinned else "dim"),
+                (found.id, "bold"),
+            )
+    if not count and not json:
+        note("No conversations.")
+
+
+def show(
+    url: Url,
+    conversation: Annotated[str, typer.Argument(metavar="CONVERSATION")],
+    after: After = None,
+    last: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Only the newest N entries.")
+    ] = None,
+    previews: Annotated[bool, typer.Option("--previews", help="Print whole previews.")] = False,
+    values: Values = None,
+    json: Json = False,
+) -> None:
+    """Print a conversation's timeline, with previews and what has expired."""
+    with options.reading(url, values) as store:
+        found, now = items.existing(store, conversation), datetime.now(UTC)
+        start = max(after or 0, _before_newest(store, conversation, last) if last else 0)
+        for entry in islice(_entries(store, conversation, start), last):
+            item = items.describe(store, found, entry, now)
+            if json:
+                emit(entry, submission=item.submission, stream=item.stream)
+            else:
+                _print(item, previews)
+
+
+def _before_newest(store: Store, conversation: str, count: int) -> int:
+    edge = items.END
+    while count and (
+        page := store.conversations.timeline(conversation, before=edge, limit=min(count, 100))
+    ):
+        edge, count = page[0].position, count - len(page)
+    return edge - 1
+
+
+def _entries(store: Store, conversation: str, after: int) -> Iterator[Entry]:
+    while page := store.conversations.timeline(conversation, after=after):
+        yield from page
+        after = page[-1].position
+
+
+def status_style(item: Item) -> str:
+    if item.state in ("failed", "interrupted", "aborted"):
+        return "red"
+    return {"expired": "yellow", "expiring": "cyan", "held": "magenta"}.get(item.fate, "green")
+
+
+def _print(item: Item, previews: bool) -> None:
+    entry, ref = item.entry, item.entry.ref
+    say(
+        (f"{entry.position:6}  {wording.minute(entry.at)}  ", "dim"),
+        f"{entry.kind} " if item.who != entry.kind else "",
+        (item.who, "bold"),
+        f"  {size(ref.size)}  " if ref else "  ",
+        (item.status, status_style(item)),
+        (f"  {ref.id}" if ref else "", "dim"),
+    )
+    width = max(terminal.out.width - len(_INDENT), 40)
+    if ref and ref.kind == "bytes":
+        say(_INDENT, (_file(ref), "dim"))
+    elif ref and previews:
+        for line in ref.preview.replace("\r\n", "\n").split("\n"):
+            say(_INDENT, line.expandtabs())
+    elif ref and ref.preview:
+        say(_INDENT, wording.gist(ref.preview, width))
+    for attached in item.submission.attachments if item.submission else ():
+        say(_INDENT, (f"attached: {_file(attached)}  {size(attached.size)}  {attached.id}", "dim"))
+    if item.error:
+        say(_INDENT, (item.error if previews else wording.gist(item.error, width), "red"))
+
+
+def _file(ref: Ref) -> str:
+    return f"{ref.name} ({ref.media_type})" if ref.name else ref.media_type
+
+
+def cat(
+    url: Url,
+    id: Annotated[str, typer.Argument(metavar="ID", help="A value's id, as `show` prints it.")],
+    values: Values = None,
+) -> None:
+    """Print one value: its exact bytes to a pipe or a file, and as safe text to a terminal."""
+    ref = id if "." in id else f"{id}.0"  # an entry's id stands for its own value
+    with options.reading(url, values) as store, store.values.open(ref) as file:
+        if not sys.stdout.isatty():
+            shutil.copyfileobj(file, sys.stdout.buffer)
+            return
+        text, line = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline=""), "\n"
+        for line in iter(partial(text.readline, 2**16), ""):
+            sys.stdout.write(wording.block(line))
+        if not line.endswith("\n"):
+            sys.stdout.write("\n")
+
+
+def stats(url: Url, values: Values = None, json: Json = False) -> None:
+    """Print the store's counts and sizes."""
+    with options.reading(url, values) as store:
+        found = store.stats()
+    if json:
+        emit(found)
+        return
+    sidecars = f"{size(found.value_bytes)} stored in {size(found.stored_bytes)}"
+    terminal.fields(
+        ("On disk", size(found.file_bytes)),
+        ("Events", f"{found.events:,}"),
+        ("Conversations", f"{found.conversations:,}"),
+        ("Sidecars", f"{counted(found.values, 'value')}, {sidecars}"),
+        ("Stream chunks", size(found.chunk_bytes)),
+        ("Spooled", size(found.spooled_bytes)),
+        ("Pending", size(found.pending_bytes)),
+        ("Queue", f"{found.unready} unready, {found.runnable} runnable, {found.running} running"),
+        ("Next expiry", wording.due(found.next_due, datetime.now(UTC))),
+    )

@@ -1,0 +1,117 @@
+"""import, tick, backup, rebuild and compact."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ebbstore import EbbstoreError, Store
+from ebbstore.cli import options
+from ebbstore.cli.options import Json, Url, Values
+from ebbstore.cli.terminal import complain, emit, progress, say
+from ebbstore.importers import ImportReport, import_file
+from ebbstore.report import wording
+from ebbstore.report.wording import counted, size
+
+
+def import_(
+    url: Url,
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", exists=True, dir_okay=False)],
+    conversation: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Use this name, not the file's stem. For one file."),
+    ] = None,
+    values: Values = None,
+    json: Json = False,
+) -> None:
+    """Import Claude Code or OpenAI chat transcripts, creating the store if need be."""
+    if conversation is not None and len(files) > 1:
+        raise typer.BadParameter("--conversation names one conversation, so give one file.")
+    failed = False
+    with Store(url, values=values, scheduler=False) as store:
+        for file in files:
+            try:
+                with progress(file.name) as advance:
+                    report = import_file(store, file, conversation=conversation, progress=advance)
+            except EbbstoreError as error:
+                complain(error)
+                failed = True
+            else:
+                if json:
+                    emit({"file": str(file), **vars(report)})
+                else:
+                    _print_import(file, report)
+    raise typer.Exit(failed)
+
+
+def _print_import(file: Path, report: ImportReport) -> None:
+    added = f"{counted(report.messages, 'message')} and {counted(report.outputs, 'output')} added"
+    say(
+        f"{file}: {added}",
+        " to " if report.conversations else "",
+        (", ".join(report.conversations), "bold"),
+        f"; {report.already:,} already there" if report.already else "",
+    )
+    if report.skipped:
+        skipped = ", ".join(f"{what} ({count:,})" for what, count in report.skipped.items())
+        say((f"  skipped: {skipped}", "dim"))
+
+
+def tick(url: Url, values: Values = None, json: Json = False) -> None:
+    """Expire all that is due, and give its space back."""
+    expired, streams, more = 0, 0, True
+    with options.changing(url, values) as store:
+        with progress("Expiring") as advance:
+            while more:
+                report = store.tick()
+                expired, streams = expired + report.values, streams + report.streams
+                more = report.more
+                advance("values and chunks", expired + streams, 0)
+        next_due = store.next_due()
+    if json:
+        emit({"values": expired, "streams": streams, "next_due": next_due})
+    else:
+        say(f"Expired {counted(expired, 'value')} and the chunks of {counted(streams, 'stream')}.")
+        say(("Next: ", "dim"), wording.due(next_due, datetime.now(UTC)))
+
+
+def backup(
+    url: Url,
+    target: Annotated[Path, typer.Argument(metavar="FILE", help="A file that does not exist yet.")],
+    values: Values = None,
+    json: Json = False,
+) -> None:
+    """Copy the live store, with its values, to one SQLite file."""
+    if ":/" in str(target):
+        raise typer.BadParameter("A backup goes to a file, not to a URL.")
+    with options.reading(url, values) as store, progress("Copying") as advance:
+        store.backup(target, progress=advance)
+    written = target.stat().st_size
+    if json:
+        emit({"file": str(target), "file_bytes": written})
+    else:
+        say(f"Wrote {target} ({size(written)}). It will keep what is erased from the store later.")
+
+
+def rebuild(url: Url, values: Values = None, json: Json = False) -> None:
+    """Make every view anew from the log. Writers wait until it is done."""
+    with options.changing(url, values) as store, progress("Rebuilding") as advance:
+        store.audit.rebuild(progress=advance)
+        events = store.stats().events
+    if json:
+        emit({"events": events})
+    else:
+        say(f"Rebuilt every view from {counted(events, 'event')}.")
+
+
+def compact(url: Url, values: Values = None, json: Json = False) -> None:
+    """Rewrite the whole store. Writers wait until it is done."""
+    with options.changing(url, values) as store, progress("Compacting"):
+        before = store.stats().file_bytes
+        store.compact()
+        after = store.stats().file_bytes
+    if json:
+        emit({"bytes_before": before, "bytes_after": after})
+    else:
+        say(f"Compacted the store from {size(before)} to {size(after)}.")

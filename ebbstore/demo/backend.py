@@ -1,0 +1,87 @@
+"""The demo's backend: a store, a clock that can be moved, and workers."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+
+from ebbstore import EbbstoreError, Store, Submission, Worker
+from ebbstore.demo import agent
+
+LEASE = timedelta(seconds=30)
+JUMP = timedelta(days=8)
+
+
+@dataclass
+class Clock:
+    """Starts in the past and ends at the present, so that a store that is kept reads true."""
+
+    behind: timedelta = JUMP + LEASE
+
+    def __call__(self) -> datetime:
+        return datetime.now(UTC) - self.behind
+
+    def advance(self, by: timedelta) -> None:
+        self.behind -= by
+
+
+class Backend:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.clock = Clock()
+        self.store = self._open()
+
+    def _open(self) -> Store:
+        return Store(self.path, clock=self.clock, scheduler=False)
+
+    def file_size(self) -> int:
+        """Taken while the store is closed, so that no write-ahead log flatters the figure."""
+        self.store.close()
+        size = self.path.stat().st_size
+        self.store = self._open()
+        return size
+
+    def ask(self, question: str, package: str) -> Submission:
+        return self.store.submissions.admit(package, question.format(package))
+
+    def worker(self, pace: float = 0) -> Worker[Store]:
+        return Worker(self.store, partial(agent.answer, pace=pace), concurrency=2, lease=LEASE)
+
+    def stream_of(self, submission: Submission) -> str:
+        for latest in self.store.submissions.follow(submission.id):
+            if latest.stream_id:
+                return latest.stream_id
+        raise EbbstoreError(f"The demo's agent did not answer. {latest.error}")
+
+    def answer_to(self, submission: Submission) -> str:
+        settled = self.store.submissions.wait(submission.id)
+        message = self.store.streams.get(self.stream_of(settled)).message
+        assert message
+        return str(self.store.values.read(message))
+
+    @contextmanager
+    def doomed_worker(self) -> Iterator["subprocess.Popen[bytes]"]:
+        """Another process, halfway through the next submission. Leaving the block kills it."""
+        behind = str(self.clock.behind.total_seconds())
+        command = [sys.executable, "-P", "-m", "ebbstore.demo.doomed", str(self.path), behind]
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        ) as process:
+            try:
+                if not (process.stdout and process.stdout.readline()):
+                    raise EbbstoreError("The demo's second worker stopped before it could answer.")
+                yield process
+            finally:
+                process.kill()
+
+    def expire(self) -> tuple[int, int]:
+        """Returns how many values went, and how many streams lost their chunks."""
+        values, streams, more = 0, 0, True
+        while more:
+            report = self.store.tick()
+            values, streams, more = values + report.values, streams + report.streams, report.more
+        return values, streams

@@ -1,0 +1,1 @@
+"""A store as people read it: the figures, the wording, and one page of HTML."""

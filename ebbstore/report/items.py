@@ -1,0 +1,94 @@
+"""A timeline's entries, with what a reader wants to know about each."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from ebbstore import (
+    Conversation,
+    Entry,
+    NotFound,
+    Ref,
+    Store,
+    Stream,
+    Submission,
+    ValueExpired,
+)
+from ebbstore.report import wording
+
+Fate: TypeAlias = Literal["kept", "expiring", "held", "expired"]
+END = 2**62
+"""A position past the end of any log."""
+
+
+def existing(store: Store, conversation: str) -> Conversation:
+    """To the API an unknown conversation is empty. From a person, it is a typing mistake."""
+    found = store.conversations.get(conversation)
+    if found is None:
+        raise NotFound(
+            f"There is no conversation {conversation!r}, or it was erased. See `ebbstore ls`."
+        )
+    return found
+
+
+def has_expired(store: Store, ref: Ref | str) -> bool:
+    """The store alone knows what holds a value. Opening one loads none of its bytes."""
+    try:
+        store.values.open(ref).close()
+    except ValueExpired:
+        return True
+    return False
+
+
+def fate(expired: bool, deadline: datetime | None, pinned: bool, now: datetime) -> Fate:
+    if expired:
+        return "expired"
+    if deadline is None:
+        return "kept"
+    return "held" if pinned or deadline <= now else "expiring"
+
+
+@dataclass(frozen=True)
+class Item:
+    entry: Entry
+    fate: Fate
+    submission: Submission | None
+    stream: Stream | None
+    now: datetime
+
+    @property
+    def who(self) -> str:
+        return self.entry.tool or self.entry.role or self.entry.kind
+
+    @property
+    def state(self) -> str | None:
+        work = self.submission or self.stream
+        return work.state.value if work else None
+
+    @property
+    def error(self) -> str | None:
+        work = self.submission or self.stream
+        return work.error if work else None
+
+    @property
+    def status(self) -> str:
+        """The work's state and the value's fate, leaving out what goes without saying."""
+        words = [self.state] if self.state else []
+        if self.submission and self.submission.attempts > 1:
+            words.append(f"{self.submission.attempts} attempts")
+        if self.fate == "expiring" and self.entry.ref and self.entry.ref.expires_at:
+            words.append(f"expires {wording.due(self.entry.ref.expires_at, self.now)}")
+        elif self.fate != "kept" or not words:
+            words.append(self.fate)
+        return ", ".join(words)
+
+
+def describe(store: Store, conversation: Conversation, entry: Entry, now: datetime) -> Item:
+    deadline = entry.ref.expires_at if entry.ref else None
+    return Item(
+        entry,
+        fate(entry.expired, deadline, conversation.pinned, now),
+        store.submissions.get(entry.id) if entry.kind == "submission" else None,
+        store.streams.get(entry.id) if entry.kind == "stream" else None,
+        now,
+    )

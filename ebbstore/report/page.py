@@ -1,0 +1,100 @@
+"""The report: one page of HTML, of bounded size, that loads nothing and runs no script."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from typing import TypeVar
+
+from ebbstore import EbbstoreError, NotFound, Store, Submission, Verification
+from ebbstore.report import figures, history, items, wording
+
+T = TypeVar("T")
+
+SIGNATURE = b"<!doctype html><!-- ebbstore report -->"
+"""How each report starts."""
+_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Queue:
+    """The first few submissions of each view."""
+
+    views: dict[str, list[Submission]]
+
+    @classmethod
+    def read(cls, store: Store) -> "Queue":
+        queue = store.submissions
+        lapsed = queue.expired(limit=_ROWS)
+        running = [one for one in queue.running(limit=_ROWS) if one not in lapsed]
+        runnable, unready = queue.runnable(limit=_ROWS), queue.unready(limit=_ROWS)
+        return cls(
+            {"lease ran out": lapsed, "running": running, "runnable": runnable, "unready": unready}
+        )
+
+
+def render(
+    store: Store,
+    now: datetime,
+    conversation: str | None,
+    before: int | None,
+    seal: str | None,
+    progress: figures.Progress,
+) -> tuple[str, Verification]:
+    unreadable: dict[str, str] = {}
+
+    def section(name: str, read: Callable[[], T]) -> T | None:
+        """A damaged store is when a report is needed most, so one part cannot sink the rest."""
+        try:
+            return read()
+        except NotFound:
+            raise
+        except EbbstoreError as error:
+            unreadable[name] = str(error)
+            return None
+
+    if conversation is not None:
+        section("timeline", partial(items.existing, store, conversation))  # before the long part
+    verification = store.audit.verify(seal, progress=progress)
+    measure = partial(figures.measure, store, verification.events, now, progress)
+    parts = {
+        "stats": section("totals", store.stats),
+        "figures": section("charts", measure),
+        "queue": section("queue", partial(Queue.read, store)),
+    }
+    if conversation is None:
+        listing = partial(store.conversations.list, limit=2 * _ROWS)
+        own: dict[str, object] = {"conversations": section("conversations", listing)}
+    else:
+        own = {
+            "history": section("timeline", partial(history.read, store, conversation, before, now))
+        }
+    html = _template()(
+        name=repr(store).removeprefix("<Store ").removesuffix(">").rpartition("/")[2],
+        now=now,
+        seal=seal,
+        verification=verification,
+        unreadable=unreadable,
+        horizons=list(figures.HORIZONS),
+        **parts,
+        **own,
+    )
+    return SIGNATURE.decode() + html, verification
+
+
+def _template() -> Callable[..., str]:
+    import jinja2  # here, so that the other commands start without it
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ebbstore.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    for name in ("block", "counted", "cut", "due", "gist", "line", "minute", "second", "size"):
+        environment.filters[name] = getattr(wording, name)
+    environment.filters["commas"] = "{:,}".format
+    environment.filters["json"] = partial(json.dumps, ensure_ascii=False)
+    return environment.get_template("page.html").render
