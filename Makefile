@@ -1,27 +1,37 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 
 .PHONY: demo test lint chat soak bench
 
-demo: .venv/.core
+demo: $(VENV)/.core
 	$(BIN)/ebbstore demo
 
-test: .venv/.dev
-	$(BIN)/pytest -n 2 $(ARGS)
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 3 $(ARGS)
 
-lint: .venv/.dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+chat: $(VENV)/.dev
+	$(BIN)/python examples/chat/app.py
 
-.venv/.core: pyproject.toml | $(BIN)/python
+soak: $(VENV)/.dev
+	$(BIN)/python -m tests.faults.soak --kills 1000 $(ARGS)
+
+bench: $(VENV)/.bench
+	$(BIN)/pytest benchmarks --quiet --benchmark-quiet --timeout 900 $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@

@@ -50,6 +50,7 @@ class AsyncStore:
     ) -> None:
         self._engine = Engine(url, values, retention, limits, clock, scheduler, read_only)
         self._runtime = runtime = self._runtime_type(self._engine)
+        self.name = self._engine.database.name  # for messages: it never holds a password
         self.values = AsyncValues(runtime)
         self.outputs = AsyncOutputs(runtime)
         self.messages = AsyncMessages(runtime)
@@ -111,7 +112,7 @@ class AsyncStore:
         await self.close()
 
     def __repr__(self) -> str:
-        return f"<AsyncStore {self._engine.database.name}>"
+        return f"<AsyncStore {self.name}>"
 
 
 class _Unsuspending(AsyncStore):
@@ -143,6 +144,7 @@ class Store(BlockingContext[AsyncStore]):
         )
         super().__init__(inner)
         inner._engine.open()
+        self.name = inner.name
         self.values = Values(inner.values)
         self.outputs = Outputs(inner.outputs)
         self.messages = Messages(inner.messages)
@@ -176,4 +178,4 @@ class Store(BlockingContext[AsyncStore]):
         return ProjectionRun(finish(self._inner.project(projection)))
 
     def __repr__(self) -> str:
-        return f"<Store {self._inner._engine.database.name}>"
+        return f"<Store {self.name}>"
