@@ -61,10 +61,11 @@ class Probe(contextlib.ExitStack):
         self._explain(work)
         return work
 
-    def _connect(self, *args, **options):
-        connection = _connect(*args, **options)
-        connection.set_trace_callback(self._trace)
-        connection.set_progress_handler(self._step, 1)
+    def _connect(self, database, **options):
+        connection = _connect(database, **options)
+        if database:  # not a scratch database
+            connection.set_trace_callback(self._trace)
+            connection.set_progress_handler(self._step, 1)
         return connection
 
     def _trace(self, statement):
