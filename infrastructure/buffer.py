@@ -121,9 +121,9 @@ class Buffer:
         return True
 
     def _soil(self, outlet: Outlet) -> None:
-        if not self._dirty:
+        self._dirty.add(outlet)  # first, or the flusher could wake, find nothing and sleep on
+        if len(self._dirty) == 1:
             self._wanted.set()
-        self._dirty.add(outlet)
         if self._thread is None:
             self._thread = threading.Thread(None, self._serve, "ebb-flusher", daemon=True)
             self._thread.start()

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -23,13 +24,16 @@ _BAD_ROW = "bad row"
 logger = logging.getLogger("ebbstore")
 
 
-def reconcile(engine: "Engine", *, patient: bool = False) -> ReconcileReport:
+def reconcile(
+    engine: "Engine", now: datetime | None = None, *, patient: bool = False
+) -> ReconcileReport:
     """`patient` leaves alone the uploads that their writers may still be busy with."""
     engine.require_writable()
-    outcomes = Counter(_each(engine, "expired", submissions.reconcile))
+    now = now or engine.now()
+    outcomes = Counter(_each(engine, now, "expired", submissions.reconcile))
     readied = _upload(engine, patient) if engine.bucket else 0
     # A backup holds its values itself, so there an unready submission waits for nothing.
-    readiness = Counter(() if engine.bucket else _each(engine, "unready", submissions.ready))
+    readiness = Counter(() if engine.bucket else _each(engine, now, "unready", submissions.ready))
     return ReconcileReport(
         requeued=outcomes[SubmissionState.QUEUED],
         failed=outcomes[SubmissionState.FAILED],
@@ -39,8 +43,10 @@ def reconcile(engine: "Engine", *, patient: bool = False) -> ReconcileReport:
     )
 
 
-def _each(engine: "Engine", listing: queue.Listing, command: Callable[..., T]) -> Iterator[T | str]:
-    now, after = engine.now(), 0
+def _each(
+    engine: "Engine", now: datetime, listing: queue.Listing, command: Callable[..., T]
+) -> Iterator[T | str]:
+    after = 0
     while page := engine.read(
         partial(queue.positions, name=listing, now=now, after=after, limit=_BATCH)
     ):

@@ -66,7 +66,8 @@ class Watcher:
                     self._thread = None
                     self._database.unwatch()
                     return
-            self._hint.clear()
+            if hinted:
+                self._hint.clear()
             if not self._waiting:
                 continue
             try:

@@ -41,6 +41,7 @@ class Heartbeat:
         self._engine = engine
         self._lease = lease
         self._on_lost = on_lost
+        self._beating = threading.Lock()
         self._stopped = threading.Event()
 
     def start(self) -> None:
@@ -65,12 +66,17 @@ class Heartbeat:
             self._stopped.wait(pause)
 
     def _reconcile(self) -> None:
-        reconcile.reconcile(self._engine, patient=True)
+        now = self._engine.now()
+        self._beat()  # after a pause of the whole process, its own leases look lapsed too
+        reconcile.reconcile(self._engine, now, patient=True)
 
     def _beat(self) -> None:
-        runs = [run for run in self.runs.copy() if not run.attempt._ended]
-        if not runs:
-            return
+        with self._beating:
+            if runs := list(self.runs.copy()):
+                self._renew(runs)
+                self._interrupt(runs)
+
+    def _renew(self, runs: list[Run]) -> None:
         entries = [run.attempt._fence.entry for run in runs]
         states = self._engine.read(lambda sql: queue.progress(sql, entries))
         due = [
@@ -78,7 +84,7 @@ class Heartbeat:
             for run, entry in zip(runs, entries, strict=True)
             if self._is_due(run, states.get(entry))
         ]
-        jobs = self._engine.write_each([run.attempt._renewal for run in due])
+        jobs = self._engine.write_each([run.attempt._renewal for run in due]) if due else []
         for run, job in zip(due, jobs, strict=True):
             if isinstance(job.error, LeaseLost):
                 if not run.attempt._ended:
@@ -89,6 +95,8 @@ class Heartbeat:
             else:
                 run.renewed = time.monotonic()
                 run.attempt._renewed(job.value)
+
+    def _interrupt(self, runs: list[Run]) -> None:
         now = self._engine.now()
         for run in runs:
             deadline = run.attempt.submission.deadline
@@ -100,11 +108,9 @@ class Heartbeat:
     def _is_due(self, run: Run, state: queue.Progress | None) -> bool:
         """Renew a third of the way through the lease, or at once to learn of a change."""
         attempt, third = run.attempt, self._lease / 3
-        if state is None or (*state[:2], state[3]) != (
-            "running",
-            attempt.number,
-            attempt.abort_requested,
-        ):
+        if state is None or state[:2] != ("running", attempt.number):
+            return not attempt._ended
+        if state[3] != attempt.abort_requested:
             return True
         late = time.monotonic() - run.renewed >= third.total_seconds()
         return late or self._engine.now() - attempt._renewed_at >= third

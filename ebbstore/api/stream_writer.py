@@ -81,8 +81,16 @@ class AsyncStreamWriter:
         if self._finished:
             return
         if error is None:
-            await self.complete()
-            return
+            try:
+                await self.complete()
+            except EbbstoreError as failure:
+                # Nobody holds the writer after this, and followers should not wait an hour.
+                await self._give_up(failure)
+                raise
+        else:
+            await self._give_up(error)
+
+    async def _give_up(self, error: BaseException) -> None:
         try:
             self._outlet.failure = None
             await self.fail(error)
