@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ebbstore.domain import records
 from ebbstore.domain.event import EntryAdded, EntryAggregate, ValueEvent
+from ebbstore.domain.refs import identity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +18,7 @@ class MessageAppended(EntryAdded, ValueEvent):
     attempt: int | None = None
 
     def content(self) -> object:
-        return self.KIND, self.role, self.ref.kind, self.ref.sha256
+        return self.KIND, self.role, identity(self.ref)
 
 
 class Message(EntryAggregate[MessageAppended]):

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from ebbstore.domain import records
 from ebbstore.domain.event import EntryAdded, EntryAggregate, ExpiryEvent, ValueEvent
+from ebbstore.domain.refs import identity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +19,7 @@ class OutputRecorded(EntryAdded, ValueEvent):
     attempt: int | None = None
 
     def content(self) -> object:
-        return self.KIND, self.tool, self.ref.kind, self.ref.sha256
+        return self.KIND, self.tool, identity(self.ref)
 
     def holder(self) -> str | None:
         return self.submission

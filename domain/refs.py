@@ -72,6 +72,11 @@ class Ref:
         return kind == self.kind and digest.hexdigest() == self.sha256
 
 
+def identity(ref: Ref) -> object:
+    """What two refs share if a caller gave the same thing twice."""
+    return ref.kind, ref.sha256, ref.media_type, ref.name
+
+
 def ref_id(owner: str, slot: int = 0) -> str:
     """Slot 0 is the owner's own value. Attachments count from 1."""
     return f"{owner}.{slot}"

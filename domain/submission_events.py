@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from ebbstore.domain.event import EntryAdded, EntryEvent, ExpiryEvent, ValueEvent
 from ebbstore.domain.records import SubmissionState as State
-from ebbstore.domain.refs import Ref
+from ebbstore.domain.refs import Ref, identity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class SubmissionAdmitted(SubmissionEvent, EntryAdded, ValueEvent):
         return {"state": State.QUEUED if self.ready else State.UNREADY}
 
     def content(self) -> object:
-        return self.KIND, [(r.kind, r.sha256, r.media_type, r.name) for r in self.refs()]
+        return self.KIND, [identity(ref) for ref in self.refs()]
 
     def refs(self) -> tuple[Ref, ...]:
         return (self.ref, *self.attachments)

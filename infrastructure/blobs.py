@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from ebbstore.domain.errors import Conflict
-from ebbstore.domain.refs import Measure, pieces
+from ebbstore.domain.refs import Measure
 from ebbstore.infrastructure import parts
 from ebbstore.infrastructure.database import Database
-from ebbstore.infrastructure.ids import new_id
 from ebbstore.infrastructure.parts import Part
 from ebbstore.infrastructure.transaction import Transaction
 from ebbstore.projections import value_retention
@@ -33,7 +32,6 @@ class Prepared:
     unsaved: list[Part] = field(default_factory=list)
     stored: int = 0
     staged: bool = False
-    twin: bytes | None = None  # the bytes, if packing was skipped as an equal value is stored
 
 
 def insert_parts(sql: Sql, database: Database, blob: str, unsaved: Iterable[Part]) -> None:
@@ -79,30 +77,37 @@ def is_staged(sql: Sql, blob: str) -> bool:
 
 
 def keep(tx: Transaction, database: Database, value: Prepared, *, spool: bool = False) -> bool:
-    """Store a value unless an equal one is stored. True if its bytes wait for the bucket."""
+    """Store a value, so that equal ones have one copy. True if its bytes wait for the bucket."""
     if value.blob is None:
         return False
-    sql, measure = tx.sql, value.measure
-    if state := state_of(sql, measure.sha256):
-        return state == "spooled"
-    blob, unsaved, stored = value.blob, value.unsaved, value.stored
-    if value.twin is not None:  # the equal value has gone since this one was prepared
-        blob = new_id()
-        unsaved = [parts.pack(blob, n, raw) for n, raw in enumerate(pieces(value.twin))]
-        stored = sum(len(part.data) for part in unsaved)
+    sql, measure, blob = tx.sql, value.measure, value.blob
+    fingerprint = value_retention.fingerprint(sql, measure.sha256)
+    if twin := sql.one("SELECT id, state FROM blobs WHERE fingerprint = ?", (fingerprint,)):
+        # Good bytes are never thrown away for damaged ones. A staged copy is written already, and
+        # too large to compare under the lock, so it takes the old copy's place unasked.
+        if twin[1] == "uploaded" or (not value.staged and _is_sound(sql, twin[0], measure.size)):
+            return bool(twin[1] == "spooled")
+        drop(tx, fingerprint)
+        spool = spool or twin[1] == "spooled"
     if value.staged:
         require_staged(sql, blob)
         sql.run("DELETE FROM blobs WHERE id = ?", (blob,))
     due = tx.now + HEAD_START if spool else None
-    row = (blob, "spooled" if spool else "kept", value_retention.fingerprint(sql, measure.sha256))
+    row = (blob, "spooled" if spool else "kept", fingerprint)
     sql.run(
         "INSERT INTO blobs VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL)",
-        (*row, measure.size, stored, int(spool), micros(due)),
+        (*row, measure.size, value.stored, int(spool), micros(due)),
     )
-    insert_parts(sql, database, blob, unsaved)
-    _tally(sql, 1, measure.size, stored)
+    insert_parts(sql, database, blob, value.unsaved)
+    _tally(sql, 1, measure.size, value.stored)
     tx.arm(due)
     return spool
+
+
+def _is_sound(sql: Sql, blob: str, size: int) -> bool:
+    run = read_parts(sql, blob, 0, parts.count(size))
+    sound = all(type(data) is bytes and parts.checksum(blob, n, data) == c for n, c, data in run)
+    return sound and len(run) == parts.count(size)
 
 
 def drop(tx: Transaction, fingerprint: bytes) -> int | None:
@@ -128,11 +133,11 @@ def discard(tx: Transaction, blob: str) -> None:
 
 
 def abandon(tx: Transaction, staged: list[str]) -> bool:
-    """Discard those of an upload's blobs that no event took. True if there were any."""
-    left = [id for id in staged if is_staged(tx.sql, id)]
-    for blob in left:
-        discard(tx, blob)
-    return bool(left)
+    """Discard those of an upload's blobs that no event took. True if there is garbage now."""
+    for blob in staged:
+        if is_staged(tx.sql, blob):
+            discard(tx, blob)
+    return bool(garbage(tx.sql, bucket=False, limit=1))
 
 
 def _tally(sql: Sql, blobs: int, size: int, stored: int) -> None:

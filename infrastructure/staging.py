@@ -32,7 +32,7 @@ class Staging:
         self.staged: list[str] = []
         self._engine = engine
         self._holding: list[Prepared] = []
-        self._held = 0
+        self._held = self._stages = 0
         self._renewed: datetime | None = None
         self._cancelled = False
 
@@ -57,10 +57,7 @@ class Staging:
         if is_inline(kind, measure.size):
             return Prepared(measure)
         prepared = Prepared(measure, new_id())
-        if len(source) > _HELD_BYTES and self._is_stored(measure):
-            prepared.twin = source
-        else:
-            self._pack(prepared, pieces(source))
+        self._pack(prepared, pieces(source))
         return prepared
 
     def add_pieces(self, measure: Measure, source: Iterable[bytes]) -> Prepared:
@@ -76,14 +73,11 @@ class Staging:
         self._cancelled = False
 
     def discard(self) -> None:
-        """Remove what was staged and not kept."""
+        """Remove what was staged and not kept, or was replaced by it."""
         if not self.staged:
             return
         if self._engine.write(lambda tx: blobs.abandon(tx, self.staged)):
-            sweeping.sweep_database(self._engine)
-
-    def _is_stored(self, measure: Measure) -> bool:
-        return self._engine.read(lambda sql: blobs.state_of(sql, measure.sha256)) is not None
+            sweeping.sweep_database(self._engine, self._stages + 1)
 
     def _pack(self, value: Prepared, source: Iterable[bytes]) -> None:
         assert value.blob
@@ -96,12 +90,14 @@ class Staging:
             value.unsaved.append(part)
             value.stored += len(part.data)
             self._held += len(part.data)
-            if self._held > _HELD_BYTES:
+            if self._held > _HELD_BYTES or (self.staged and self._must_renew()):
                 self._stage()
 
     def _stage(self) -> None:
         engine, now = self._engine, self._engine.now()
-        earlier = self.staged.copy() if self._renew_all(now) else []
+        earlier = []
+        if self._must_renew():
+            earlier, self._renewed = self.staged.copy(), now
         # Noted first, so that they are discarded even if the commit's fate is unknown.
         self.staged += [value.blob for value in self._holding if value.blob and not value.staged]
 
@@ -116,13 +112,10 @@ class Staging:
         engine.write_beside(stage)
         for value in self._holding:
             value.staged, value.unsaved = True, []
-        self._holding, self._held = [], 0
+        self._holding, self._held, self._stages = [], 0, self._stages + 1
 
-    def _renew_all(self, now: datetime) -> bool:
-        if self._renewed and now - self._renewed < blobs.LEASE / 4:
-            return False
-        self._renewed = now
-        return True
+    def _must_renew(self) -> bool:
+        return self._renewed is None or self._engine.now() - self._renewed >= blobs.LEASE / 4
 
 
 def _bounded(source: Iterable[bytes], limit: int, refusal: LimitExceeded) -> Iterator[bytes]:

@@ -90,9 +90,13 @@ class Share:
 
 
 def checked(ref: Ref, data: bytes) -> bytes:
-    if xxhash.xxh3_64_hexdigest(data) != ref.xxh3:
-        raise parts.damaged(ref, "it does not match its digest")
+    _require_digest(ref, xxhash.xxh3_64_hexdigest(data))
     return data
+
+
+def _require_digest(ref: Ref, digest: str) -> None:
+    if digest != ref.xxh3:
+        raise parts.damaged(ref, "it does not match its digest")
 
 
 def resolve(engine: "Engine", ref: object, clock: Callable[[], datetime] | None = None) -> Share:
@@ -146,6 +150,7 @@ class ValueFile(io.RawIOBase):
         self._offset = 0
         self._first = 0
         self._run: list[bytes] = []
+        self._hashed, self._digest = 0, xxhash.xxh3_64()
 
     def readable(self) -> bool:
         return True
@@ -171,9 +176,19 @@ class ValueFile(io.RawIOBase):
         if not 0 <= held < len(self._run):
             # Read ahead only for a reader who goes straight on.
             count = RUN if self._run and held == len(self._run) else 1
-            self._run, self._first, held = self._share.fetch(number, count), number, 0
+            self._run, self._first, held = self._fetch(number, count), number, 0
         target = memoryview(buffer).cast("B")
         piece = memoryview(self._run[held])[start : start + len(target)]
         target[: len(piece)] = piece
         self._offset += len(piece)
         return len(piece)
+
+    def _fetch(self, first: int, count: int) -> list[bytes]:
+        """A part's checksum ties it to its blob. Only the whole value's ties that to the ref."""
+        run, ref = self._share.fetch(first, count), self._share.ref
+        for part in run[self._hashed - first :] if first <= self._hashed else ():
+            self._digest.update(part)
+            self._hashed += 1
+        if self._hashed == parts.count(ref.size):
+            _require_digest(ref, self._digest.hexdigest())
+        return run

@@ -81,14 +81,15 @@ class Batch(Unit):
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        self._commands: list[Command[object]] = []
-        self._drafts: list[Draft] = []
-        self._keyed: dict[tuple[str, str], EntryAggregate[Any]] = {}
         self._marks: list[int] = []
 
     async def __aenter__(self) -> Self:
         await super().__aenter__()
         if not self._marks:
+            self._commands: list[Command[object]] = []
+            self._drafts: list[Draft] = []
+            self._keyed: dict[tuple[str, str], EntryAggregate[Any]] = {}
+            self.staging, self.undo = Staging(self._runtime.engine), []
             self._owner = self._runtime.caller()
             self._runtime.batches[self._owner] = self
         self._marks.append(len(self.undo))
