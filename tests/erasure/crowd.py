@@ -1,0 +1,101 @@
+"""Fills a store with interleaved conversations, so that SQLite splits, merges and reuses pages."""
+
+import random
+from datetime import timedelta
+
+from ebbstore import Attachment, Retention
+from tests.erasure.search import Secrets
+from tests.support import drain
+
+RETENTION = Retention(expire_over=0, attachments=timedelta(minutes=30))
+_ROUNDS = 6
+_AT_ONCE = 40
+
+
+class Crowd:
+    """`doomed` are the conversations to erase, and `secrets` is all that was written to them."""
+
+    def __init__(self, store, clock, conversations, doomed):
+        self._store, self._clock = store, clock
+        self._random = random.Random(5)
+        self.secrets, self.public = Secrets(), Secrets()
+        self.doomed = [self.secrets.text("id") for _ in range(doomed)]
+        self.others = [self.public.text("id") for _ in range(conversations - doomed)]
+        self._sources = dict.fromkeys(self.doomed, self.secrets)
+        self._sources |= dict.fromkeys(self.others, self.public)
+
+    def fill(self):
+        """Every conversation writes at least once, and the doomed write in every round."""
+        for round in range(_ROUNDS):
+            names = self.doomed + self.others[round::_ROUNDS]
+            self._random.shuffle(names)
+            for start in range(0, len(names), _AT_ONCE):
+                group = [(name, self._sources[name]) for name in names[start : start + _AT_ONCE]]
+                with self._store.batch():
+                    for name, source in group:
+                        self._entries(name, source)
+                self._streams(self._random.sample(group, len(group) // 4))
+                self._submission(*group[0])
+            self._clock.advance(minutes=25)
+            if round < _ROUNDS - 1:
+                drain(self._store)
+        for entry in self._store.audit.replay():
+            if entry.topic == "ebb.stream.started":
+                self._sources[entry.conversation].add("mask", entry.data["mask"].encode())
+
+    def _size(self):
+        """Mostly rows that share a page; then those at the edges of a page and of a part."""
+        choice = self._random.random()
+        if choice < 0.002:
+            return self._random.randint(262_000, 263_000)
+        if choice < 0.2:
+            return self._random.randint(3_400, 9_000)
+        return int(2 ** self._random.uniform(5, 11))
+
+    def _labels(self, source):
+        return {"key": source.text("key"), "meta": {"note": source.text("meta")}}
+
+    def _entries(self, name, source):
+        keep = timedelta(minutes=self._random.choice([10, 40, 70, 10_000]))
+        value, tool = source.data("bytes", self._size()), source.text("tool")
+        output = self._store.outputs.record(
+            name, value, tool=tool, keep=keep, **self._labels(source)
+        )
+        source.digests(output.ref)
+        if self._random.random() < 0.4:
+            text = source.text("text", min(self._size(), 9_000))
+            source.digests(self._store.messages.append(name, source.text("role"), text).ref)
+
+    def _streams(self, group):
+        writers = [
+            (self._store.streams.start(name, meta={"note": source.text("meta")}), source)
+            for name, source in group
+        ]
+        for _ in range(2):
+            for writer, source in writers:
+                writer.append(source.text("chunk", min(self._size(), 4_000)))
+                if self._random.random() < 0.1:
+                    writer.append(source.text("chunk", 4_000))
+            for writer, _ in writers:
+                writer.flush()
+        for writer, source in writers:
+            ending = self._random.random()
+            if ending < 0.4:
+                writer.complete(source.text("text", 100))
+            elif ending < 0.6:
+                writer.fail(source.text("error"))
+            if message := self._store.streams.get(writer.id).message:
+                source.digests(message)
+
+    def _submission(self, name, source):
+        file = Attachment(
+            source.data("attachment", self._size()),
+            media_type=source.text("media type"),
+            name=source.text("file name"),
+        )
+        admitted = self._store.submissions.admit(
+            name, {"ask": source.text("json")}, attachments=[file], **self._labels(source)
+        )
+        source.digests(admitted.message, *admitted.attachments)
+        attempt = self._store.submissions.claim(source.text("owner"))
+        attempt.fail(source.text("error", 200))
