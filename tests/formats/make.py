@@ -1,0 +1,98 @@
+"""Writes the sample store of the current format: `python -m tests.formats.make`.
+
+Run it once for each new format. The samples of released formats are never made again.
+"""
+
+import asyncio
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+from ebbstore import AsyncStore, Attachment, Retention, Store
+from ebbstore.infrastructure.schema import current_format
+from tests.support import Clock, drain
+
+LONG = "a line that repeats\n" * 20_000
+BINARY = bytes(range(256))
+ODD = "a lone surrogate \udcff and a NUL \x00"
+JSON = {"rows": [1, 2**80, None], "name": "näme"}
+CHUNKS = ["Hel", "", "lo \udc80", "🙂"]
+
+
+async def cancel_a_claim(path, options):
+    async with AsyncStore(path, **options) as store:
+        claim = asyncio.create_task(store.submissions.claim("worker"))
+        await asyncio.sleep(0)
+        claim.cancel()
+        while len([e async for e in store.audit.replay("work")]) < 4:
+            await asyncio.sleep(0.01)
+
+
+def work(store, clock):
+    store.submissions.admit("work", "and this too")
+    attempt = store.submissions.claim("worker")
+    attempt.renew()
+    attempt.join()
+    writer = attempt.stream()
+    clock.advance(minutes=30)
+    writer.append(LONG)
+    writer.flush()
+    clock.advance(minutes=30)
+    drain(store)
+    store.submissions.reconcile()
+    attempt = store.submissions.claim("worker")
+    attempt.record(LONG + "expires", tool="read_file")
+    attempt.complete()
+    store.submissions.admit("work", "fails")
+    attempt = store.submissions.claim("worker")
+    attempt.stream().append("cut sh")
+    attempt.fail("no luck")
+    stopped = store.submissions.admit("work", "is stopped")
+    attempt = store.submissions.claim("worker")
+    store.submissions.abort(stopped.id)
+    attempt.requeue()
+    for _ in range(2):
+        clock.advance(days=8)
+        drain(store)
+
+
+def talk(store):
+    store.messages.append("chat", "user", ODD, key="first", meta=JSON)
+    store.messages.append("chat", "assistant", JSON)
+    store.conversations.retract("chat", store.messages.append("chat", "user", "oops").id)
+    store.outputs.record("chat", LONG, tool="read_file")
+    store.outputs.record("chat", Attachment(BINARY, "image/png", "a.png"), tool="screenshot")
+    with store.streams.start("chat") as writer:
+        for chunk in CHUNKS:
+            writer.append(chunk)
+    store.conversations.fork("chat", "copy")
+    store.conversations.pin("copy")
+    store.conversations.unpin("copy")
+    store.conversations.pin("chat")
+    store.outputs.record("secret", LONG, tool="read_file")
+    store.conversations.erase("secret")
+    store.submissions.admit("waiting", "still to do", attachments=[Attachment(BINARY)])
+
+
+def main():
+    target = Path(__file__).with_name(f"{current_format()}.db")
+    with tempfile.TemporaryDirectory() as folder:
+        path, clock = Path(folder, "store.db"), Clock()
+        options = {
+            "clock": clock,
+            "scheduler": False,
+            "values": Path(folder, "values").as_uri(),
+            "retention": Retention(attachments=timedelta(days=1)),
+        }
+        with Store(path, **options) as store:
+            attachments, timeout = [Attachment(b"notes")], timedelta(days=1)
+            store.submissions.admit("work", "do this", attachments=attachments, timeout=timeout)
+            asyncio.run(cancel_a_claim(path, options))
+            work(store, clock)
+            talk(store)
+            store.backup(target)
+            target.with_suffix(".seal").write_text(store.audit.verify().seal + "\n")
+
+
+if __name__ == "__main__":
+    main()

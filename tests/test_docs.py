@@ -1,0 +1,65 @@
+"""The manual's examples run, its links lead somewhere, and its reference matches the code."""
+
+import dataclasses
+import inspect
+import re
+
+import pytest
+
+import ebbstore
+from tests.support import ROOT, output_of
+
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+REFERENCE = PAGES["api.md"].read_text()
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```$", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
+def test_the_examples_of_a_page_run_in_order(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join([*examples(page), "print('reached the end')"]))
+    run = "import runpy; runpy.run_path('page.py', run_name='__main__')"
+    assert output_of(run, cwd=tmp_path).endswith("reached the end\n")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files_and_headings_that_exist(page):
+    text = re.sub(r"```.*?```", "", PAGES[page].read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = PAGES[page].parent / path if path else PAGES[page]
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES["README.md"].read_text()
+    assert [page for page in PAGES if f"(docs/{page})" not in readme] == ["README.md"]
+
+
+@pytest.mark.parametrize("name", ebbstore.__all__)
+def test_the_reference_has_every_public_name_and_field(name):
+    assert re.search(rf"\b{name}\b", REFERENCE)
+    if dataclasses.is_dataclass(record := getattr(ebbstore, name)):
+        fields = ", ".join(f"`{field.name}`" for field in dataclasses.fields(record))
+        assert f"| `{name}` | {fields} |" in REFERENCE
+
+
+@pytest.mark.sqlite_only
+def test_the_reference_has_every_call_with_its_arguments(store):
+    store.submissions.admit("chat", "hello")
+    attempt = store.submissions.claim("worker")
+    owners = {"": store, "attempt.": attempt, "writer.": attempt.stream()}
+    owners |= {f"{n}.": part for n, part in vars(store).items() if n not in ("name", "_inner")}
+    for prefix, owner in owners.items():
+        for name, method in inspect.getmembers(owner, inspect.ismethod):
+            if not name.startswith("_"):
+                signature = inspect.signature(method)
+                bare = [
+                    p.replace(default=p.empty, annotation=p.empty)
+                    for p in signature.parameters.values()
+                ]
+                assert f"`{prefix}{name}{inspect.Signature(bare)}`" in REFERENCE
