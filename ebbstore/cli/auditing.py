@@ -17,7 +17,7 @@ from ebbstore.cli.terminal import complain, emit, progress, say
 from ebbstore.report import items, page, wording
 from ebbstore.report.wording import counted
 
-Conversation = Annotated[str | None, typer.Argument(metavar="[CONVERSATION]")]
+Conversation = Annotated[str | None, typer.Argument(metavar="CONVERSATION", help="Its name.")]
 Seal = Annotated[
     str | None,
     typer.Option("--seal", metavar="SEAL", help="An earlier seal, which the log must still hold."),
@@ -69,7 +69,7 @@ def _print_event(event: LogEntry) -> None:
         (f"{event.position:6}  {wording.second(event.at)}  ", "dim"),
         (f"{event.topic:26}  ", "cyan"),
         (event.conversation or f"(token {data['token']})", "bold"),
-        (f"  {data['id'][:8]}", "dim"),
+        (f"  {data['id'][-8:]}", "dim"),
         *(f"  {detail}" for detail in details),
     )
 
@@ -87,7 +87,7 @@ def verify(url: Url, seal: Seal = None, values: Values = None, json: Json = Fals
             say(("Verified.", "bold green"), " The earlier seal holds." if seal else "")
         terminal.fields(
             ("Events", f"{found.events:,}, of which {found.erased:,} erased"),
-            ("Sidecars", f"{found.values:,} intact, {found.expired:,} expired"),
+            ("Values", f"{found.values:,} intact in sidecars, {found.expired:,} expired"),
             *([("Seal", found.seal)] if found.ok else []),
         )
     _exit_unless_sound(found)

@@ -21,7 +21,9 @@ _LISTED = 10
 
 def erase(
     url: Url,
-    names: Annotated[list[str] | None, typer.Argument(metavar="[CONVERSATION]...")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="CONVERSATION", help="Their names.")
+    ] = None,
     idle: IdleSince = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     compact: Annotated[

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from ebbstore import Entry, Ref, Store
+from ebbstore import Entry, Store
 from ebbstore.cli import options, terminal
 from ebbstore.cli.options import After, IdleSince, Json, Url, Values
 from ebbstore.cli.terminal import emit, note, say
@@ -43,7 +43,7 @@ def ls(url: Url, idle: IdleSince = None, values: Values = None, json: Json = Fal
 
 def show(
     url: Url,
-    conversation: Annotated[str, typer.Argument(metavar="CONVERSATION")],
+    conversation: Annotated[str, typer.Argument(metavar="CONVERSATION", help="Its name.")],
     after: After = None,
     last: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Only the newest N entries.")
@@ -96,21 +96,19 @@ def _print(item: Item, previews: bool) -> None:
         (f"  {ref.id}" if ref else "", "dim"),
     )
     width = max(terminal.out.width - len(_INDENT), 40)
-    if ref and ref.kind == "bytes":
-        say(_INDENT, (_file(ref), "dim"))
-    elif ref and previews:
+    if previews and ref and ref.preview:
         for line in ref.preview.replace("\r\n", "\n").split("\n"):
             say(_INDENT, line.expandtabs())
-    elif ref and ref.preview:
-        say(_INDENT, wording.gist(ref.preview, width))
-    for attached in item.submission.attachments if item.submission else ():
-        say(_INDENT, (f"attached: {_file(attached)}  {size(attached.size)}  {attached.id}", "dim"))
+    else:
+        say(_INDENT, item.gist(width))
+    for attached, expired in item.attachments:
+        say(
+            f"{_INDENT}attached: {items.label(attached)}  {size(attached.size)}  ",
+            ("expired  " if expired else "", "yellow"),
+            (attached.id, "dim"),
+        )
     if item.error:
         say(_INDENT, (item.error if previews else wording.gist(item.error, width), "red"))
-
-
-def _file(ref: Ref) -> str:
-    return f"{ref.name} ({ref.media_type})" if ref.name else ref.media_type
 
 
 def cat(

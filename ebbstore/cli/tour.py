@@ -32,10 +32,10 @@ _BAR = 40
 def demo(
     path: Annotated[
         Path | None,
-        typer.Argument(metavar="[FILE]", help="Keep the store in this new file."),
+        typer.Option("--keep", metavar="FILE", help="Keep the store in this new file."),
     ] = None,
 ) -> None:
-    """Watch an agent work, a reader resume, a worker crash, and eight days pass."""
+    """Watch an agent work, a worker crash, and eight days pass."""
     if path and ":/" in str(path):
         raise typer.BadParameter("The demo keeps its store in a file, not at a URL.")
     if path and os.path.lexists(path):
@@ -172,7 +172,7 @@ def _timeline(backend: Backend) -> None:
             item.who,
             size(entry.ref.size) if entry.ref else "",
             styled((item.status, status_style(item))),
-            wording.gist(entry.ref.preview if entry.ref else "", max(10, min(out.width, 110) - 49)),
+            item.gist(max(10, min(out.width, 110) - 49)),
         )
     out.print(Padding(table, (1, 0, 1, 3), expand=False))
 
@@ -188,7 +188,7 @@ def _audit(backend: Backend) -> None:
     same = ref.matches(agent.read_files(_FEATURED))
     _line("matches", _claim(same, "the tool, run again, gives the very value that expired"))
     found = store.audit.verify()
-    checked = f"{counted(found.events, 'event')}, every view and {counted(found.values, 'sidecar')}"
+    checked = f"{counted(found.events, 'event')}, every view and {counted(found.values, 'value')}"
     _line("verify", _claim(found.ok, f"{checked} are sound"))
     _line("seal", found.seal)
 
@@ -197,8 +197,8 @@ def _suggest(path: Path | None) -> None:
     say()
     if path is None:
         say(
-            "To keep the store and try the other commands on it: ",
-            ("ebbstore demo demo.db", "bold"),
+            "To try the other commands on this store: ",
+            ("ebbstore demo --keep demo.db", "bold"),
         )
         return
     say("The store is kept. Try:")

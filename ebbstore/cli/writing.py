@@ -17,7 +17,10 @@ from ebbstore.report.wording import counted, size
 
 def import_(
     url: Url,
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", exists=True, dir_okay=False)],
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE", exists=True, dir_okay=False, help="The transcripts."),
+    ],
     conversation: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Use this name, not the file's stem. For one file."),
@@ -25,7 +28,7 @@ def import_(
     values: Values = None,
     json: Json = False,
 ) -> None:
-    """Import Claude Code or OpenAI chat transcripts, creating the store if need be."""
+    """Import Claude Code logs, OpenAI chats or Agents SDK sessions. May create the store."""
     if conversation is not None and len(files) > 1:
         raise typer.BadParameter("--conversation names one conversation, so give one file.")
     failed = False
@@ -46,11 +49,11 @@ def import_(
 
 
 def _print_import(file: Path, report: ImportReport) -> None:
+    names = report.conversations
     added = f"{counted(report.messages, 'message')} and {counted(report.outputs, 'output')} added"
     say(
-        f"{file}: {added}",
-        " to " if report.conversations else "",
-        (", ".join(report.conversations), "bold"),
+        f"{file}: {added} to ",
+        (names[0] if len(names) == 1 else counted(len(names), "conversation"), "bold"),
         f"; {report.already:,} already there" if report.already else "",
     )
     if report.skipped:

@@ -4,13 +4,12 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from ebbstore import Conversation, Ref, Store
+from ebbstore import Conversation, Store
 from ebbstore.report import items
 from ebbstore.report.items import Item
 
 ENTRIES = 200
 _ATTEMPTS = 10
-_ATTACHMENTS = 5
 _OUTCOMES = {f"ebb.submission.{name}": name for name in ("completed", "failed", "aborted")}
 
 
@@ -34,7 +33,6 @@ class History:
         default_factory=lambda: defaultdict(lambda: deque(maxlen=_ATTEMPTS))
     )
     made_by: dict[str, int] = field(default_factory=dict)
-    attachments: dict[str, list[tuple[Ref, bool]]] = field(default_factory=dict)
 
 
 def read(store: Store, name: str, before: int | None, now: datetime) -> History:
@@ -43,10 +41,6 @@ def read(store: Store, name: str, before: int | None, now: datetime) -> History:
     entries = store.conversations.timeline(name, before=edge, limit=ENTRIES + 1)
     page = [items.describe(store, conversation, entry, now) for entry in entries[-ENTRIES:]]
     history = History(conversation, page, earlier=len(entries) > ENTRIES)
-    for item in page:
-        if item.submission:
-            refs = item.submission.attachments[:_ATTACHMENTS]
-            history.attachments[item.entry.id] = [(r, items.has_expired(store, r)) for r in refs]
     _add_attempts(store, history)
     return history
 

@@ -40,6 +40,11 @@ def has_expired(store: Store, ref: Ref | str) -> bool:
     return False
 
 
+def label(ref: Ref) -> str:
+    """What stands for bytes, which have no preview."""
+    return f"{ref.name} ({ref.media_type})" if ref.name else ref.media_type
+
+
 def fate(expired: bool, deadline: datetime | None, pinned: bool, now: datetime) -> Fate:
     if expired:
         return "expired"
@@ -54,6 +59,7 @@ class Item:
     fate: Fate
     submission: Submission | None
     stream: Stream | None
+    attachments: list[tuple[Ref, bool]]  # each with whether it has expired
     now: datetime
 
     @property
@@ -82,13 +88,22 @@ class Item:
             words.append(self.fate)
         return ", ".join(words)
 
+    def gist(self, length: int) -> str:
+        ref = self.entry.ref
+        if ref is None:
+            return "(no message yet)"
+        return wording.gist(label(ref) if ref.kind == "bytes" else ref.preview, length)
+
 
 def describe(store: Store, conversation: Conversation, entry: Entry, now: datetime) -> Item:
     deadline = entry.ref.expires_at if entry.ref else None
+    submission = store.submissions.get(entry.id) if entry.kind == "submission" else None
+    attachments = submission.attachments if submission else ()
     return Item(
         entry,
         fate(entry.expired, deadline, conversation.pinned, now),
-        store.submissions.get(entry.id) if entry.kind == "submission" else None,
+        submission,
         store.streams.get(entry.id) if entry.kind == "stream" else None,
+        [(ref, has_expired(store, ref)) for ref in attachments],
         now,
     )

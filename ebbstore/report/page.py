@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import TypeVar
 
-from ebbstore import EbbstoreError, NotFound, Store, Submission, Verification
+from ebbstore import EbbstoreError, Store, StoreCorrupt, Submission, Verification
 from ebbstore.report import figures, history, items, wording
 
 T = TypeVar("T")
@@ -42,21 +43,22 @@ def render(
     seal: str | None,
     progress: figures.Progress,
 ) -> tuple[str, Verification]:
+    if conversation is not None:
+        with suppress(StoreCorrupt):
+            items.existing(store, conversation)  # a typing mistake fails before the long part
+    verification = store.audit.verify(seal, progress=progress)
     unreadable: dict[str, str] = {}
 
     def section(name: str, read: Callable[[], T]) -> T | None:
         """A damaged store is when a report is needed most, so one part cannot sink the rest."""
         try:
             return read()
-        except NotFound:
-            raise
-        except EbbstoreError as error:
-            unreadable[name] = str(error)
+        except Exception as error:  # tampered rows can hold anything
+            if verification.ok:
+                raise
+            unreadable[name] = str(error) if isinstance(error, EbbstoreError) else repr(error)
             return None
 
-    if conversation is not None:
-        section("timeline", partial(items.existing, store, conversation))  # before the long part
-    verification = store.audit.verify(seal, progress=progress)
     measure = partial(figures.measure, store, verification.events, now, progress)
     parts = {
         "stats": section("totals", store.stats),
@@ -71,7 +73,7 @@ def render(
             "history": section("timeline", partial(history.read, store, conversation, before, now))
         }
     html = _template()(
-        name=repr(store).removeprefix("<Store ").removesuffix(">").rpartition("/")[2],
+        name=store.name.rpartition("/")[2],
         now=now,
         seal=seal,
         verification=verification,
@@ -95,6 +97,7 @@ def _template() -> Callable[..., str]:
     )
     for name in ("block", "counted", "cut", "due", "gist", "line", "minute", "second", "size"):
         environment.filters[name] = getattr(wording, name)
+    environment.filters["label"] = items.label
     environment.filters["commas"] = "{:,}".format
     environment.filters["json"] = partial(json.dumps, ensure_ascii=False)
     return environment.get_template("page.html").render
