@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ebbstore.domain.errors import Conflict, StorageError, ValueMissing
 from ebbstore.infrastructure import blobs, log, parts, tables
 from ebbstore.infrastructure.bucket import sync_folder
-from ebbstore.infrastructure.objects import PARTS_PER_OBJECT
+from ebbstore.infrastructure.objects import PARTS_PER_OBJECT, are_sound
 from ebbstore.infrastructure.rebuild import Progress, rebuild_views
 from ebbstore.infrastructure.schema import salt_of
 from ebbstore.infrastructure.sqlite import SqliteDatabase
@@ -61,7 +61,7 @@ class _Backup:
             if not (lost := self._fetch_objects(out)):
                 break
         else:
-            raise ValueMissing(f"Blob {lost} is not in the bucket. Run `ebbstore verify`.")
+            raise ValueMissing(f"The bucket has no sound copy of {lost}. Run `ebbstore verify`.")
         out.run("DELETE FROM parts WHERE blob NOT IN (SELECT id FROM blobs)")
         out.run("UPDATE blobs SET state = 'kept', bucket = 0, due = NULL, layout = NULL")
         rebuild_views(out, self._progress)
@@ -85,13 +85,13 @@ class _Backup:
                 self._progress("values", done := done + 1, total)
 
     def _fetch_objects(self, out: Sql) -> str | None:
-        """Returns the last blob that was not in the bucket, if any."""
+        """Returns the last blob that was missing or damaged, if any."""
         lost = None
         for page in tables.pages(out, "blobs", ("id",), 64):
             for blob, _, _, size, *_, layout in page:
                 while layout and (first := self._have(out, blob)) < parts.count(size):
                     run = self._engine.objects.get(blob, layout, first, PARTS_PER_OBJECT)
-                    if not run:
+                    if not run or not are_sound(blob, run):
                         lost = blob
                         break
                     blobs.insert_parts(out, self._copy, blob, run)

@@ -11,6 +11,10 @@ PARTS_PER_OBJECT = 16
 _PLACE = struct.Struct("<I8s")  # a part's stored length and its checksum
 
 
+def are_sound(blob: str, run: Sequence[Part]) -> bool:
+    return all(parts.checksum(blob, number, data) == checksum for number, checksum, data in run)
+
+
 class Objects:
     def __init__(self, bucket: Bucket, store_id: str) -> None:
         self.bucket = bucket
@@ -18,6 +22,9 @@ class Objects:
 
     def _key(self, blob: str, part: int) -> str:
         return f"{self._store_id}/{blob}.{part // PARTS_PER_OBJECT}"
+
+    def prepare(self) -> None:
+        self.bucket.prepare(self._store_id)
 
     def put(self, blob: str, run: Sequence[Part]) -> bytes | None:
         """Upload one object's parts. Returns their layout, or None if they read back wrong."""
@@ -36,9 +43,10 @@ class Objects:
         wanted = places[first - base :]
         total = sum(length for length, _ in wanted)
         data = self.bucket.get(self._key(blob, first), start, start + total) if total else None
+        if data is None:
+            return []
         found, offset = [], 0
-        for number, (length, checksum) in enumerate(wanted if data is not None else (), first):
-            assert data is not None
+        for number, (length, checksum) in enumerate(wanted, first):
             found.append(Part(number, checksum, data[offset : offset + length]))
             offset += length
         return found

@@ -7,7 +7,7 @@ visible in order, and a follower cannot skip one whose transaction committed lat
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from typing import Any, TypeVar
@@ -31,10 +31,16 @@ T = TypeVar("T")
 
 PATIENCE = 60.0  # seconds for which a call waits for the server to come back
 _CONNECTIONS = 10
+_CLOCK_LIFE = 10.0  # seconds after which a reader asks for the server's time again
+_LISTEN_RETRY = 1.0
 _CLOCK = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
 _OWN_TABLES = """
     CREATE TABLE commits (session INTEGER PRIMARY KEY, number INTEGER NOT NULL, at TIMESTAMPTZ);
     ALTER TABLE parts ALTER data SET STORAGE EXTERNAL;
+    -- ANALYZE would copy samples of users' data into the catalogue, where no erasure reaches.
+    ALTER TABLE events ALTER content SET STATISTICS 0;
+    ALTER TABLE parts ALTER data SET STATISTICS 0;
+    ALTER TABLE segments ALTER data SET STATISTICS 0;
 """
 
 
@@ -49,6 +55,7 @@ class PostgresDatabase(Database):
         self._clock = (datetime.now(UTC), time.monotonic())
         self._turn = threading.Lock()
         self._listener: psycopg.Connection[Any] | None = None
+        self._listen_at = float("-inf")
         self._pool = ConnectionPool(
             connection_class=Session,
             kwargs={**address.options, "autocommit": True},
@@ -61,7 +68,7 @@ class PostgresDatabase(Database):
         )
 
     def open(self, values: str | None) -> None:
-        with self._connect(Session) as session:
+        with closing(self._connect(Session)) as session:
             session.start(self.name, self._address.schema)
             version = self._format_of(session)
             if version == 0 and self._read_only:
@@ -73,7 +80,6 @@ class PostgresDatabase(Database):
                 session.send("DELETE FROM commits WHERE at < now() - interval '1 day'")
             self.settings = schema.read_settings(session)
             self._set_clock(session)
-            session.close()
         self._salt = schema.salt_of(self.settings)
         self._pool.open()
 
@@ -129,6 +135,7 @@ class PostgresDatabase(Database):
             except (Disconnected, PoolTimeout) as error:
                 give_up = give_up or time.monotonic() + PATIENCE
                 if time.monotonic() > give_up:
+                    self._connect(Session).close()  # the pool does not say why it has none
                     raise StorageError(f"Cannot reach {self.name}: {error}") from None
                 time.sleep(0.02)
             except PoolClosed:
@@ -157,6 +164,8 @@ class PostgresDatabase(Database):
             result = work(session)
             with suppress(Disconnected):
                 session.all("COMMIT")
+                if time.monotonic() - self._clock[1] > _CLOCK_LIFE:
+                    self._set_clock(session)
             return result
 
         return self._lend(snapshot)
@@ -220,17 +229,22 @@ class PostgresDatabase(Database):
     def changed(self) -> bool:
         try:
             if self._listener is None:
+                if time.monotonic() < self._listen_at:
+                    return False
                 self._listener = self._connect(psycopg.Connection)
                 self._listener.execute(f"LISTEN {self._channel}".encode())
                 return True
             connection = self._listener.pgconn
             connection.consume_input()
             return bool(list(iter(connection.notifies, None)))
-        except psycopg.Error:
-            self._stop_listening()
+        except (psycopg.Error, StorageError):
+            # A standby refuses LISTEN, and a full server one more connection. Waiters poll anyway.
+            self._listen_at = time.monotonic() + _LISTEN_RETRY
+            self.unwatch()
             return True
 
-    def _stop_listening(self) -> None:
+    def unwatch(self) -> None:
+        """A listener that reads nothing would fill the server's queue, and then fail all writes."""
         listener, self._listener = self._listener, None
         if listener:
             listener.close()
@@ -250,5 +264,5 @@ class PostgresDatabase(Database):
         return sum(size for _, size in self.read(self._tables))
 
     def close(self) -> None:
-        self._stop_listening()
+        self.unwatch()
         self._pool.close()

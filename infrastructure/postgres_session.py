@@ -41,6 +41,7 @@ class Session(psycopg.Connection[Any]):
     salt = b""
     writes = 0
     commits = 0
+    _refusal: EbbstoreError | None = None
 
     def start(self, name: str, schema: str) -> None:
         self.name = name
@@ -60,6 +61,11 @@ class Session(psycopg.Connection[Any]):
             "lock_timeout = 0",
             # A frozen host must not hold the log's lock for ever.
             "idle_in_transaction_session_timeout = '60s'",
+            # Nor one that vanishes in the middle of a statement.
+            "tcp_keepalives_idle = 10",
+            "tcp_keepalives_interval = 5",
+            "tcp_keepalives_count = 3",
+            "default_transaction_isolation = 'read committed'",
             "client_min_messages = error",
         ):
             self.send(f"SET {setting}", prepare=False)
@@ -69,6 +75,8 @@ class Session(psycopg.Connection[Any]):
         )
 
     def send(self, statement: str, params: Params = (), *, prepare: bool = True) -> None:
+        if self._refusal:  # a caller went on, and must not take this for a lost connection
+            raise self._refusal
         formats = [int(type(value) is bytes) for value in params]
         values: list[Any] = [
             value if value is None or binary else str(value).encode()
@@ -97,7 +105,8 @@ class Session(psycopg.Connection[Any]):
             self.close()
             raise
         if failed:
-            raise self._refused(failed)
+            self._refusal = self._refused(failed)
+            raise self._refusal
         assert last
         return last
 

@@ -14,7 +14,7 @@ from ebbstore.infrastructure import blobs, parts, submissions, sweeping
 from ebbstore.infrastructure.bucket import BucketDown
 from ebbstore.infrastructure.entries import Draft
 from ebbstore.infrastructure.ids import new_id
-from ebbstore.infrastructure.objects import PARTS_PER_OBJECT
+from ebbstore.infrastructure.objects import PARTS_PER_OBJECT, are_sound
 from ebbstore.infrastructure.parts import Part
 from ebbstore.infrastructure.transaction import Transaction
 from ebbstore.projections.value_retention import fingerprint
@@ -49,13 +49,14 @@ def upload_values(engine: "Engine", values: Iterable[blobs.Prepared]) -> None:
     """Upload what a write has just spooled. It is already durable, so this never fails it."""
     query = "SELECT id FROM blobs WHERE fingerprint = ? AND state = 'spooled'"
     digests = [value.measure.sha256 for value in values]
+    if not digests or engine.objects.bucket.is_avoided():
+        return
     try:
         found = engine.read(
             lambda sql: [scalar(sql, query, (fingerprint(sql, d),)) for d in digests]
         )
-        if not engine.objects.bucket.rest():
-            for blob in dict.fromkeys(filter(None, found)):
-                upload(engine, blob)
+        for blob in dict.fromkeys(filter(None, found)):
+            upload(engine, blob)
     except Exception as error:
         logger.warning("Values stay spooled for now. %s", error)
 
@@ -76,6 +77,7 @@ def upload(engine: "Engine", source: str) -> int:
             _hold(tx, source, target)
         return size
 
+    _prepare(engine)
     size = engine.write(begin)
     if size is None:
         return 0
@@ -85,11 +87,21 @@ def upload(engine: "Engine", source: str) -> int:
     return readied
 
 
+def _prepare(engine: "Engine") -> None:
+    if not engine.read(lambda sql: sql.one("SELECT 1 FROM settings WHERE name = 'has_shed'")):
+        engine.objects.prepare()
+
+
+def _is_uploading(sql: Sql, source: str, target: str) -> bool:
+    query = "SELECT 1 FROM blobs WHERE id = ? AND state = 'staged' AND source = ?"
+    return sql.one(query, (target, source)) is not None
+
+
 def _hold(tx: Transaction, source: str, target: str) -> bool:
     for blob, state, length in ((target, "staged", _LEASE), (source, "spooled", blobs.HEAD_START)):
         params = (micros(tx.now + length), blob, state)
         tx.sql.run("UPDATE blobs SET due = ? WHERE id = ? AND state = ?", params)
-    return blobs.is_staged(tx.sql, target)
+    return _is_uploading(tx.sql, source, target)
 
 
 def _copy(engine: "Engine", source: str, target: str, size: int) -> bytes | None:
@@ -100,7 +112,7 @@ def _copy(engine: "Engine", source: str, target: str, size: int) -> bytes | None
             return None
         count = min(PARTS_PER_OBJECT, total - first)
         run = engine.read(lambda sql: blobs.read_parts(sql, source, first, count))  # noqa: B023
-        if len(run) < count or any(parts.checksum(source, n, data) != c for n, c, data in run):
+        if len(run) < count or not are_sound(source, run):
             return None
         moved = [Part(n, parts.checksum(target, n, data), data) for n, _, data in run]
         placed = engine.objects.put(target, moved)
@@ -114,7 +126,7 @@ def _shed(tx: Transaction, source: str, target: str, size: int, layout: bytes | 
     sql = tx.sql
     query = "SELECT fingerprint, stored FROM blobs WHERE id = ? AND state = 'spooled'"
     row = sql.one(query, (source,))
-    if row is None or layout is None or not blobs.is_staged(sql, target):
+    if row is None or layout is None or not _is_uploading(sql, source, target):
         # The row may have been swept already, and objects put since then must go too.
         sql.run("DELETE FROM blobs WHERE id = ?", (target,))
         garbage = (target, size, micros(tx.now))
@@ -133,6 +145,7 @@ def _shed(tx: Transaction, source: str, target: str, size: int, layout: bytes | 
         (*row, layout, target),
     )
     blobs.delete_parts(sql, source)
+    sql.run("INSERT INTO settings VALUES ('has_shed', 'yes') ON CONFLICT DO NOTHING")
     return submissions.ready_owners(tx, row[0])
 
 
@@ -140,7 +153,18 @@ def delete_garbage(engine: "Engine") -> bool:
     """Delete one batch of objects. True if there were any."""
     found = engine.read(lambda sql: blobs.garbage(sql, bucket=True))
     if found:
+        _prepare(engine)
         engine.objects.delete(found)
-        ids = [(blob,) for blob, _ in found]
-        engine.write(lambda tx: tx.sql.many("DELETE FROM blobs WHERE id = ?", ids))
+        engine.write(lambda tx: _forget(tx, [blob for blob, _ in found]))
     return bool(found)
+
+
+def _forget(tx: Transaction, deleted: list[str]) -> None:
+    """A request of an unfinished upload (`stored` is 0) may yet land, so its keys go twice."""
+    again = micros(tx.now + _LEASE)
+    tx.sql.many(
+        "UPDATE blobs SET state = 'staged', stored = size, source = NULL, due = ?"
+        " WHERE id = ? AND stored = 0",
+        [(again, blob) for blob in deleted],
+    )
+    tx.sql.many("DELETE FROM blobs WHERE id = ? AND state = 'garbage'", zip(deleted))

@@ -2,8 +2,11 @@
 
 import contextlib
 import glob
+import http.client
+import json
 import os
 import pwd
+import random
 import shutil
 import socket
 import subprocess
@@ -16,6 +19,18 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def _lasting_ports(count):
+    """Below the ports that the kernel gives out, so that none is taken during a restart."""
+    ports = []
+    for port in random.SystemRandom().sample(range(15000, 32000), 1000):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise OSError("no free ports")
 
 
 def eventually(condition, timeout=30, what="the condition"):
@@ -41,7 +56,7 @@ class Postgres:
 
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="ebb-postgres-"))
-        self.port = free_port()
+        (self.port,) = _lasting_ports(1)
         self.url = f"postgresql://ebb:{self.PASSWORD}@127.0.0.1:{self.port}/postgres"
         self._user = {}
         (self.folder / "password").write_text(self.PASSWORD)
@@ -75,3 +90,117 @@ class Postgres:
         with contextlib.suppress(subprocess.CalledProcessError):
             self.stop("immediate")
         shutil.rmtree(self.folder)
+
+
+class Seaweed:
+    """SeaweedFS as an S3 server, with one bucket."""
+
+    BUCKET = "ebb"
+    KEY = "dummy-key"
+    SECRET = "dummy-s3-secret"
+
+    @staticmethod
+    def program():
+        return shutil.which("weed")
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="ebb-seaweed-"))
+        names = [
+            f"{part}.port{kind}"
+            for part in ("master", "volume", "filer", "s3")
+            for kind in ("", ".grpc")
+        ]
+        self.ports = dict(zip(names, _lasting_ports(len(names)), strict=True))
+        # All of them explicit, or a client would ask a cloud metadata service for the rest.
+        self.environment = {
+            "AWS_ENDPOINT": f"http://127.0.0.1:{self.ports['s3.port']}",
+            "AWS_ALLOW_HTTP": "true",
+            "AWS_REGION": "us-east-1",
+            "AWS_ACCESS_KEY_ID": self.KEY,
+            "AWS_SECRET_ACCESS_KEY": self.SECRET,
+        }
+        identity = {
+            "name": "ebb",
+            "credentials": [{"accessKey": self.KEY, "secretKey": self.SECRET}],
+            "actions": ["Read", "Write", "List"],
+        }
+        (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        self._processes = {}
+        try:
+            self._start_storage()
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start_storage(self):
+        options = {name: port for name, port in self.ports.items() if not name.startswith("s3")}
+        options |= {
+            "dir": self.folder,
+            "ip": "127.0.0.1",
+            "master.peers": "none",
+            "master.telemetry": "false",
+            "master.volumeSizeLimitMB": 1024,
+            "volume.max": 64,
+            "volume.minFreeSpace": 0,
+            "filer": "true",
+            "filer.localSocket": self.folder / "filer.sock",
+        }
+        self._spawn("server", options)
+        # The first write makes the bucket. The master holds the second until it is 15 s old.
+        for name in ("first", "second"):
+            self._await("filer", "PUT", f"/buckets/{self.BUCKET}/{name}", bytes(4096))
+
+    def start(self):
+        """Starts the S3 gateway, unless it is running."""
+        if "s3" not in self._processes:
+            options = {
+                "filer": f"127.0.0.1:{self.ports['filer.port']}.{self.ports['filer.port.grpc']}",
+                "port": self.ports["s3.port"],
+                "port.grpc": self.ports["s3.port.grpc"],
+                "port.iceberg": 0,
+                "localSocket": self.folder / "s3.sock",
+                "config": self.folder / "s3.json",
+                "iam": "false",
+            }
+            self._spawn("s3", options)
+            self._await("s3", "GET", "/status")
+
+    def stop(self, command="s3"):
+        """Kills the gateway, which cuts the requests in flight. The objects stay."""
+        if process := self._processes.pop(command, None):
+            process.kill()
+            process.wait()
+
+    def _spawn(self, command, options):
+        flags = [f"-{name}={value}" for name, value in {**options, "ip.bind": "127.0.0.1"}.items()]
+        with open(self.folder / "log", "ab") as log:
+            self._processes[command] = subprocess.Popen(
+                [self.program(), command, *flags],
+                cwd=self.folder,
+                env={"HOME": str(self.folder)},
+                stdout=log,
+                stderr=log,
+            )
+
+    def _await(self, part, *request):
+        def answers():
+            for process in self._processes.values():
+                assert process.poll() is None, (self.folder / "log").read_text()[-2000:]
+            web = http.client.HTTPConnection("127.0.0.1", self.ports[f"{part}.port"], timeout=60)
+            with contextlib.suppress(OSError), contextlib.closing(web):
+                web.request(*request)
+                return web.getresponse().status < 300
+
+        eventually(answers, 120, f"SeaweedFS's {part}")
+
+    def new_url(self):
+        """A prefix of its own."""
+        return f"s3://{self.BUCKET}/test-{os.urandom(6).hex()}"
+
+    def close(self):
+        for command in list(self._processes):
+            self.stop(command)
+        shutil.rmtree(self.folder)
+        for name, port in self.ports.items():  # no option moves these sockets
+            Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(True)

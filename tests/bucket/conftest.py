@@ -1,0 +1,56 @@
+"""A test that takes `bucket` runs on SQLite with a folder, and on PostgreSQL with S3.
+
+Parametrize `kind` to choose the bucket yourself.
+"""
+
+import functools
+import importlib.util
+import os
+
+import pytest
+
+from tests.bucket.places import FolderPlace, S3Place
+from tests.conftest import require
+from tests.servers import Seaweed
+
+
+@pytest.fixture(scope="session")
+def seaweed_server():
+    require(Seaweed.program() and importlib.util.find_spec("obstore"), "SeaweedFS (weed)")
+    server = Seaweed()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def seaweed(seaweed_server, monkeypatch):
+    """The server, and the only AWS settings that this test and its processes can see."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in seaweed_server.environment.items():
+        monkeypatch.setenv(name, value)
+    seaweed_server.start()
+    return seaweed_server
+
+
+@pytest.fixture
+def kind(database):
+    return "file" if database == "sqlite" else "s3"
+
+
+@pytest.fixture
+def bucket(kind, tmp_path, request):
+    if kind == "file":
+        return FolderPlace(tmp_path / "disk" / "values")
+    return S3Place(request.getfixturevalue("seaweed"))
+
+
+@pytest.fixture
+def open_store(bucket, open_store):
+    return functools.partial(open_store, values=bucket.url)
+
+
+@pytest.fixture
+def no_rest(monkeypatch):
+    """The pause after a failure runs on real time, which a test's clock cannot move."""
+    monkeypatch.setattr("ebbstore.infrastructure.bucket.RETRY_SECONDS", 0)

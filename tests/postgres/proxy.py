@@ -1,0 +1,130 @@
+"""Stands between a store and the test's PostgreSQL, and reads their messages."""
+
+import contextlib
+import socket
+import threading
+
+
+def _messages(stream):
+    while len(head := stream.read(5)) == 5:
+        yield head + stream.read(int.from_bytes(head[1:]) - 4)
+
+
+class Link:
+    """One connection. `batch` holds the client's messages since its last Sync."""
+
+    def __init__(self, client, server):
+        self.client, self.server = client, server
+        self.batch = b""
+
+    def forward(self):
+        batch, self.batch = self.batch, b""
+        self.server.sendall(batch)
+
+    def cut_client(self):
+        self.client.shutdown(socket.SHUT_RDWR)
+
+    def cut(self):
+        for end in (self.client, self.server):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+
+class Proxy:
+    def __init__(self, url, port):
+        self._port = port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        here = f":{self._listener.getsockname()[1]}/"
+        self.url = url.replace(f":{port}/", here) + "&sslmode=disable&gssencmode=disable"
+        self.trips = []  # the statements of each round trip
+        self.drop_notices = False
+        self.refusing = False
+        self._hooks = []
+        self._links = []
+        self._mute = set()
+        self._answered = threading.Event()
+        self._thread(self._accept)
+
+    def at_commit(self, hook, skip=0):
+        """`hook(link)` gets the next COMMIT of a write, before the server does."""
+        self._hooks += [None] * skip + [hook]
+
+    @property
+    def fired(self):
+        return not self._hooks
+
+    def lose_request(self, link):
+        link.cut()
+
+    def lose_answer(self, link):
+        self._answered.clear()
+        self._mute.add(link)
+        link.forward()
+        assert self._answered.wait(30)
+        link.cut()
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self.cut_all()
+
+    def cut_all(self):
+        for link in self._links:
+            link.cut()
+
+    def _thread(self, work, *args):
+        def run():
+            with contextlib.suppress(OSError):
+                work(*args)
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _accept(self):
+        while True:
+            client, _ = self._listener.accept()
+            if self.refusing:
+                client.close()
+            else:
+                self._thread(self._serve, client)
+
+    def _serve(self, client):
+        with client, socket.create_connection(("127.0.0.1", self._port)) as server:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._links.append(link := Link(client, server))
+            self._thread(self._answers, link)
+            try:
+                self._requests(link)
+            finally:
+                link.cut()
+
+    def _requests(self, link):
+        prepared, statements = {}, []
+        with link.client.makefile("rb") as stream:
+            length = stream.read(4)
+            link.server.sendall(length + stream.read(max(0, int.from_bytes(length) - 4)))
+            for message in _messages(stream):
+                link.batch += message
+                kind, fields = message[:1], message[5:].split(b"\0", 2)
+                if kind == b"P":
+                    prepared[fields[0]] = fields[1].decode()
+                elif kind == b"B":
+                    statements.append(prepared[fields[1]])
+                elif kind == b"S":
+                    self.trips.append(statements)
+                    writes = any(each.startswith("INSERT INTO commits") for each in statements)
+                    statements = []
+                    if writes and self._hooks and (hook := self._hooks.pop(0)):
+                        hook(link)
+                if kind not in b"PBDE":
+                    link.forward()
+
+    def _answers(self, link):
+        with link.server.makefile("rb") as stream:
+            for message in _messages(stream):
+                if link in self._mute:
+                    if message[:1] == b"Z":
+                        self._answered.set()
+                elif not (self.drop_notices and message[:1] == b"A"):
+                    with contextlib.suppress(OSError):
+                        link.client.sendall(message)
+        link.cut()
