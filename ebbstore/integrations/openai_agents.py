@@ -1,0 +1,191 @@
+"""A session for the OpenAI Agents SDK, in place of its `SQLiteSession`."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar, cast
+
+from ebbstore.api.attempt import AsyncAttempt
+from ebbstore.api.store import AsyncStore
+from ebbstore.domain import checks
+from ebbstore.domain.errors import Conflict, InvalidInput
+from ebbstore.domain.refs import Meta
+from ebbstore.infrastructure.ids import new_id
+from ebbstore.integrations import session_items
+from ebbstore.integrations.session_history import REMOVED, WRITER, History, Stored, Unfinished
+from ebbstore.integrations.session_items import Item, Packed
+
+if TYPE_CHECKING:
+    from agents import SessionSettings, TResponseInputItem
+
+T = TypeVar("T")
+
+
+class EbbSession:
+    """Tool results are stored as outputs, and so expire if large. Other items are messages.
+
+    With `attempt`, writes are fenced, and a retry that starts the run again replaces what the
+    submission's earlier attempts did to the history. `resume=True` builds on it instead.
+    `keep` replaces Retention.outputs.
+    """
+
+    def __init__(
+        self,
+        store: AsyncStore,
+        conversation: str,
+        *,
+        attempt: AsyncAttempt | None = None,
+        keep: timedelta | None = None,
+        resume: bool = False,
+        session_settings: "SessionSettings | None" = None,
+    ) -> None:
+        if not isinstance(store, AsyncStore):
+            raise checks.wrong_type("store", "an AsyncStore", store)
+        self.session_id = checks.name(conversation, "conversation")
+        if attempt is not None and not isinstance(attempt, AsyncAttempt):
+            raise checks.wrong_type("attempt", "an attempt of an AsyncStore", attempt)
+        if attempt and attempt.submission.conversation != conversation:
+            raise InvalidInput(
+                f"The attempt belongs to conversation {attempt.submission.conversation!r}, "
+                f"not to {conversation!r}."
+            )
+        if session_settings is not None and not hasattr(session_settings, "limit"):
+            raise checks.wrong_type("session_settings", "a SessionSettings", session_settings)
+        self.session_settings = session_settings
+        self._store = store
+        self._attempt = attempt
+        self._keep = None if keep is None else checks.duration(keep, "keep")
+        self._history = History(store, conversation, None if resume else attempt)
+        self._writer: Meta = {WRITER: [attempt.submission.id, attempt.number]} if attempt else {}
+        if attempt:
+            self._append, self._record = attempt.append, attempt.record
+            self._retract = attempt.retract
+        else:
+            self._append = partial(store.messages.append, conversation)
+            self._record = partial(store.outputs.record, conversation)
+            self._retract = partial(store.conversations.retract, conversation)
+
+    async def get_items(self, limit: int | None = None) -> "list[TResponseInputItem]":
+        """The history, or its last `limit` items, oldest first."""
+        if limit is None and self.session_settings:
+            limit = self.session_settings.limit
+        chosen = await self._history.last(limit)
+        return [_typed(await self._history.load(stored)) for stored in chosen]
+
+    async def add_items(self, items: "list[TResponseInputItem]") -> None:
+        """Add all of the items, or none."""
+        if not isinstance(items, list | tuple):
+            raise checks.wrong_type("items", "a list", items)
+        for item in items:
+            if not isinstance(item, dict):
+                raise checks.wrong_type("Each item", "a dict", item)
+        if items:
+            await _to_the_end(self._add(cast(list[Item], items)))
+
+    async def pop_item(self) -> "TResponseInputItem | None":
+        """Retract the last item, and give it."""
+        item = await _to_the_end(self._pop())
+        return None if item is None else _typed(item)
+
+    async def clear_session(self) -> None:
+        """Retract every item. They stay in the log: to delete a chat, erase its conversation."""
+        await _to_the_end(self._clear())
+
+    async def _add(self, items: list[Item]) -> None:
+        unfinished = await self._history.unfinished()
+        async with self._store.batch():
+            if unfinished and await self._starts_again(unfinished, items):
+                await self._undo(unfinished)
+            tools: dict[str, str] = {}
+            for item in items:
+                packed, call = session_items.pack(item), session_items.call_id(item)
+                if made := session_items.call_in(packed.meta):
+                    tools[call] = made[1]
+                elif packed.is_output and call:
+                    tool = tools.get(call) or await self._history.tool_of(call)
+                    packed = replace(packed, name=tool or packed.name)
+                await self._write(packed, self._writer)
+
+    async def _pop(self) -> Item | None:
+        await self._start_again()
+        contested = None
+        while last := await self._history.last(1):
+            item = await self._history.load(last[0])
+            try:
+                # The key lets only one of several callers have this item.
+                await self._remove(last, key=f"pop:{last[0].id}")
+            except Conflict:
+                if contested == last[0].id:
+                    raise
+                contested = last[0].id
+            else:
+                return item
+        return None
+
+    async def _clear(self) -> None:
+        await self._start_again()
+        if everything := await self._history.last(None):
+            await self._remove(everything)
+
+    async def _remove(self, items: Sequence[Stored], key: str | None = None) -> None:
+        """Leaves a note, from which a retry can put back what was there before its submission."""
+        submission = self._attempt.submission.id if self._attempt else None
+        older = [[s.kind, s.id] for s in items if submission and s.submission != submission]
+        async with self._store.batch():
+            # The random id makes a second note under the same key a Conflict, not a repeat.
+            value = {"id": new_id(), "items": older}
+            meta = {REMOVED: True, **self._writer}
+            note = await self._append("session", value, key=key, meta=meta)
+            await self._retract(*[s.id for s in items], *([] if self._attempt else [note.id]))
+
+    async def _starts_again(self, unfinished: Unfinished, items: list[Item]) -> bool:
+        """A new run first saves its input. One resumed from a RunState saves what came next."""
+        if any(item.get("role") in ("user", "system", "developer") for item in items):
+            return True
+        if unfinished.first is None:
+            return True
+        first = await self._history.load(unfinished.first)
+        if session_items.call_id(first):
+            return all(first.get(name) == items[0].get(name) for name in ("type", "call_id"))
+        return first == items[0]
+
+    async def _start_again(self) -> None:
+        if unfinished := await self._history.unfinished():
+            async with self._store.batch():
+                await self._undo(unfinished)
+
+    async def _undo(self, unfinished: Unfinished) -> None:
+        await self._retract(*unfinished.ids)
+        for stored in unfinished.removed:
+            packed = session_items.pack(await self._history.load(stored))
+            # No writer is named, so that a further retry takes these for the older history.
+            await self._write(replace(packed, name=stored.name), {})
+
+    async def _write(self, packed: Packed, writer: Meta) -> None:
+        meta = packed.meta | writer
+        if packed.is_output:
+            await self._record(packed.value, tool=packed.name, meta=meta, keep=self._keep)
+        else:
+            await self._append(packed.name, packed.value, meta=meta)
+
+
+def _typed(item: Item) -> "TResponseInputItem":
+    return cast("TResponseInputItem", item)
+
+
+async def _to_the_end(write: Awaitable[T]) -> T:
+    """After a cancelled write the SDK reads the history to learn its fate, so that must be final.
+
+    The task also keeps the write out of the caller's batch, where the next read would miss it.
+    """
+    task = asyncio.ensure_future(write)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        while not task.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
+        raise
