@@ -91,7 +91,8 @@ class JsonRecords:
     def _invalid(self, error: json.JSONDecodeError) -> InvalidInput:
         line = self._line + self._text.count("\n", self._at, error.pos)
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        return InvalidInput(f"This is not valid JSON: {cause} at line {line}.")
+        where = "" if line == self._line else f" at line {line}"
+        return InvalidInput(f"This is not valid JSON: {cause}{where}.")
 
     def _peek(self) -> str:
         """Move to the next character that counts, and give it. Empty at the end."""

@@ -33,7 +33,9 @@ def is_database(path: Path) -> bool:
         with _connect(path.resolve(), "immutable=1") as database:
             return bool(database.execute("PRAGMA page_count").fetchone()[0])
     except sqlite3.Error as error:
-        return error.sqlite_errorcode == sqlite3.SQLITE_CORRUPT
+        return error.sqlite_errorcode not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
+    except UnicodeDecodeError:  # SQLite's message quotes a damaged schema
+        return True
 
 
 def pieces(

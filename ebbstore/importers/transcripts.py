@@ -48,7 +48,8 @@ class Transcript:
                         self._reading.skip("field", name)
                 meta = _meta(name=label(record.get("name"), ""))
                 yield from self._message(role, record, self._time(record), meta)
-            case {"type": "user" | "assistant" as role, "message": {"content": _} as message}:
+            case {"message": {"content": _} as message}:
+                role = message.get("role") or record.get("type")
                 yield from self._message(role, message, self._time(record), _origin(record))
             case {"type": "user" | "assistant" as role}:
                 raise InvalidInput(f"This {role} record has no message with content.")
@@ -67,7 +68,7 @@ class Transcript:
     ) -> Iterator[Piece]:
         role = checks.name(role, "The role")
         self._turn += role != "assistant"
-        if role in ("tool", "function"):
+        if role in ("tool", "function") or message.get("tool_call_id"):
             yield self._result(message, message.get("tool_call_id"), at, None)
             return
         blocks = list(_blocks(message))
@@ -123,7 +124,7 @@ def _origin(record: dict[str, Any]) -> Meta | None:
     return _meta(uuid=label(record.get("uuid"), ""), sidechain=record.get("isSidechain") is True)
 
 
-def _blocks(message: dict[str, Any]) -> Iterator[object]:
+def _blocks(message: dict[str, Any]) -> Iterator[Any]:
     yield from ({name: message[name]} for name in _ASIDES if message.get(name))
     for name in ("content", "tool_calls", "function_call"):
         given = message.get(name)
