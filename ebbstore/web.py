@@ -1,0 +1,227 @@
+"""Server-sent events for a stream or a submission, to return from the host's own route."""
+
+import base64
+import json
+import logging
+import re
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from typing import Literal
+
+try:
+    from sse_starlette import EventSourceResponse, ServerSentEvent
+    from starlette.requests import Request
+    from starlette.responses import PlainTextResponse, Response
+except ImportError as error:
+    raise ImportError("ebbstore.web needs ebbstore's `web` extra. Install it.") from error
+
+from ebbstore.api.store import AsyncStore
+from ebbstore.domain import checks
+from ebbstore.domain.errors import (
+    Erased,
+    NotFound,
+    StoreClosed,
+    StoreCorrupt,
+    StreamExpired,
+    ValueCorrupt,
+    ValueExpired,
+)
+from ebbstore.domain.records import StreamState
+from ebbstore.domain.refs import Ref
+from ebbstore.domain.text import to_text
+
+__all__ = ["stream_response", "submission_response"]
+
+_RECONNECT_MS = 1000
+_CURSOR = re.compile(r"([0-9a-f]{32})\.([0-9]{1,18})\.([0-9]{1,18}|result|end)")
+
+logger = logging.getLogger("ebbstore")
+
+
+async def stream_response(
+    store: AsyncStore, request: Request, id: str, *, reveal_error: bool = False
+) -> Response:
+    """The stream's chunks, from the request's Last-Event-ID to the stream's end.
+
+    An error's text may hold anything, so it is sent only with `reveal_error`.
+    """
+    return await _StreamEvents(store, id, reveal_error).response(request)
+
+
+async def submission_response(
+    store: AsyncStore, request: Request, id: str, *, reveal_error: bool = False
+) -> Response:
+    """The chunks of each attempt in turn, from the request's Last-Event-ID until it settles.
+
+    An error's text may hold anything, so it is sent only with `reveal_error`.
+    """
+    return await _SubmissionEvents(store, id, reveal_error).response(request)
+
+
+class _BadCursor(Exception):
+    pass
+
+
+class _Events(ABC):
+    """One response. Each event's id is a cursor that says what the client holds after it."""
+
+    def __init__(self, store: AsyncStore, id: str, reveal_error: bool) -> None:
+        if not isinstance(store, AsyncStore):
+            raise checks.wrong_type("store", "an AsyncStore", store)
+        if not isinstance(id, str):
+            raise checks.wrong_type("id", "a str", id)
+        self._store = store
+        self._id = id
+        self._reveal_error = reveal_error
+        self._attempt = 0  # none yet, or a stream on its own
+        self._held: int | Literal["result", "end"] = 0  # a number counts chunks
+
+    @abstractmethod
+    async def _check(self) -> None:
+        """Raises NotFound, or _BadCursor if the cursor is ahead of what is stored."""
+
+    @abstractmethod
+    def _follow(self) -> AsyncIterator[ServerSentEvent]:
+        """The events after the cursor, up to and with `end`."""
+
+    async def response(self, request: Request) -> Response:
+        try:
+            if cursor := request.headers.get("last-event-id"):
+                await self._resume(cursor)
+            await self._check()
+        except NotFound:
+            return _refusal(404, "There is nothing with this id, or it was erased.")
+        except _BadCursor:
+            return _refusal(400, "Last-Event-ID is not an id that was sent from here. Omit it.")
+        if self._held == "end":
+            # EventSource reconnects whenever a response ends, until it is told this.
+            return Response(status_code=204, headers={"Cache-Control": "no-store"})
+        return EventSourceResponse(self._send())
+
+    async def _resume(self, cursor: str) -> None:
+        match = _CURSOR.fullmatch(cursor)
+        if match is None or match[1] != self._id:
+            await self._check()  # an unknown id is a 404, whatever comes with it
+            raise _BadCursor
+        self._attempt, held = int(match[2]), match[3]
+        self._held = "end" if held == "end" else "result" if held == "result" else int(held)
+
+    async def _send(self) -> AsyncIterator[ServerSentEvent]:
+        # The standard starts each response with an empty id, which a ping would make the
+        # client's cursor. This frame has no data, so it sets the id and is not an event.
+        yield ServerSentEvent(id=self._cursor(), retry=_RECONNECT_MS)
+        try:
+            async for event in self._follow():
+                yield event
+        except (NotFound, Erased):
+            yield self._end("erased")
+        except (ValueCorrupt, StoreCorrupt):
+            # Without an end, the client would come back to the same damage for ever.
+            logger.exception("The events of %s cannot be read", self._id)
+            yield self._end("damaged")
+        except StoreClosed:
+            return  # the client reconnects, and another process carries on
+
+    async def _text(self, stream_id: str) -> AsyncIterator[ServerSentEvent]:
+        """What the client lacks of a stream, to that stream's end."""
+        if not isinstance(self._held, int):
+            return
+        try:
+            async for chunk in self._store.streams.follow(stream_id, after=self._held - 1):
+                self._held = chunk.seq + 1
+                yield self._event("chunk", chunk.data)
+            if self._held:
+                return
+            # With no chunks, a message that was given to `complete` is all there is to show.
+            message = (await self._store.streams.get(stream_id)).message
+            message = message if message and message.size else None
+        except StreamExpired as expired:
+            message = expired.stream.message
+        if message:
+            yield await self._result(message)
+
+    async def _result(self, ref: Ref) -> ServerSentEvent:
+        # JSON goes as its text, since JSON.parse refuses NaN and rounds large integers.
+        try:
+            async with self._store.values.open(ref) as file:
+                data = await file.read()
+            content = base64.b64encode(data).decode() if ref.kind == "bytes" else to_text(data)
+        except ValueExpired:
+            content = None
+        self._held = "result"
+        about = {"kind": ref.kind, "media_type": ref.media_type, "content": content}
+        return self._event("result", about | {"preview": ref.preview if content is None else None})
+
+    def _end(self, state: str, error: str | None = None) -> ServerSentEvent:
+        self._held = "end"
+        return self._event("end", {"state": state, "error": error if self._reveal_error else None})
+
+    def _event(self, name: str, data: object) -> ServerSentEvent:
+        # The format turns CR into LF and cannot carry a lone surrogate. ASCII JSON has neither.
+        return ServerSentEvent(json.dumps(data), event=name, id=self._cursor())
+
+    def _cursor(self) -> str:
+        return f"{self._id}.{self._attempt}.{self._held}"
+
+    async def _check_stream(self, stream_id: str) -> None:
+        stream = await self._store.streams.get(stream_id)
+        if isinstance(self._held, int):
+            ahead = self._held > stream.chunk_count
+        else:
+            ahead = stream.state is StreamState.STREAMING
+        if ahead:
+            raise _BadCursor
+
+
+class _StreamEvents(_Events):
+    async def _check(self) -> None:
+        await self._check_stream(self._id)
+        if self._attempt:
+            raise _BadCursor
+
+    async def _follow(self) -> AsyncIterator[ServerSentEvent]:
+        async for event in self._text(self._id):
+            yield event
+        stream = await self._store.streams.get(self._id)
+        yield self._end(stream.state, stream.error)
+
+
+class _SubmissionEvents(_Events):
+    async def _check(self) -> None:
+        submission = await self._store.submissions.get(self._id)
+        if submission.joined_to:
+            submission = await self._store.submissions.get(submission.joined_to)
+        if self._held == "end":
+            ahead = not submission.state.settled
+        elif self._held:
+            ahead = not 0 < self._attempt <= submission.attempts
+        else:
+            # A claim that is cancelled is uncounted again, perhaps after a client heard of it.
+            ahead = self._attempt > submission.attempts + 1
+        if ahead:
+            raise _BadCursor
+        if submission.stream_id and self._attempt == submission.attempts:
+            await self._check_stream(submission.stream_id)
+
+    async def _follow(self, host: str | None = None) -> AsyncIterator[ServerSentEvent]:
+        sent = None
+        async for submission in self._store.submissions.follow(host or self._id):
+            if submission.joined_to:
+                async for event in self._follow(submission.joined_to):
+                    yield event
+                return
+            if submission.attempts > self._attempt:
+                stale, self._attempt, self._held = self._attempt, submission.attempts, 0
+                if stale:
+                    yield self._event("reset", {"attempt": self._attempt})
+            # A stream ends no later than its attempt, so this cannot miss a change for long.
+            if submission.stream_id and submission.stream_id != sent:
+                sent = submission.stream_id
+                async for event in self._text(sent):
+                    yield event
+            if submission.state.settled:
+                yield self._end(submission.state, submission.error)
+
+
+def _refusal(status: int, reason: str) -> Response:
+    return PlainTextResponse(reason, status, {"Cache-Control": "no-store"})
