@@ -1,0 +1,1 @@
+from tests.aio.fixtures import astore  # noqa: F401
