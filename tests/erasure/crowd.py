@@ -9,7 +9,8 @@ from tests.support import drain
 
 RETENTION = Retention(expire_over=0, attachments=timedelta(minutes=30))
 _ROUNDS = 6
-_AT_ONCE = 40
+_AT_ONCE = 200
+_FLUSHES = 8
 
 
 class Crowd:
@@ -25,17 +26,24 @@ class Crowd:
         self._sources |= dict.fromkeys(self.others, self.public)
 
     def fill(self):
-        """Every conversation writes at least once, and the doomed write in every round."""
+        """The doomed write about three rows in four, and what the others write stays.
+
+        Pages then run low without emptying, which is when SQLite moves rows. It leaves a stale
+        copy of about one in a thousand, so a smaller crowd would pass by luck.
+        """
         for round in range(_ROUNDS):
-            names = self.doomed + self.others[round::_ROUNDS]
+            names = self.doomed * 4 + self.others[round::_ROUNDS]
             self._random.shuffle(names)
             for start in range(0, len(names), _AT_ONCE):
                 group = [(name, self._sources[name]) for name in names[start : start + _AT_ONCE]]
                 with self._store.batch():
                     for name, source in group:
                         self._entries(name, source)
-                self._streams(self._random.sample(group, len(group) // 4))
-                self._submission(*group[0])
+                        if source is self.public:
+                            self._store.conversations.pin(name)
+                self._streams(group[: _AT_ONCE // 5])
+                for name, source in group[:4]:
+                    self._submission(name, source)
             self._clock.advance(minutes=25)
             if round < _ROUNDS - 1:
                 drain(self._store)
@@ -46,11 +54,11 @@ class Crowd:
     def _size(self):
         """Mostly rows that share a page; then those at the edges of a page and of a part."""
         choice = self._random.random()
-        if choice < 0.002:
+        if choice < 0.001:
             return self._random.randint(262_000, 263_000)
-        if choice < 0.2:
-            return self._random.randint(3_400, 9_000)
-        return int(2 ** self._random.uniform(5, 11))
+        if choice < 0.05:
+            return self._random.randint(1_500, 9_000)
+        return int(2 ** self._random.uniform(5, 10))
 
     def _labels(self, source):
         return {"key": source.text("key"), "meta": {"note": source.text("meta")}}
@@ -62,7 +70,7 @@ class Crowd:
             name, value, tool=tool, keep=keep, **self._labels(source)
         )
         source.digests(output.ref)
-        if self._random.random() < 0.4:
+        if self._random.random() < 0.2:
             text = source.text("text", min(self._size(), 9_000))
             source.digests(self._store.messages.append(name, source.text("role"), text).ref)
 
@@ -71,12 +79,11 @@ class Crowd:
             (self._store.streams.start(name, meta={"note": source.text("meta")}), source)
             for name, source in group
         ]
-        for _ in range(2):
+        for _ in range(_FLUSHES):
             for writer, source in writers:
-                writer.append(source.text("chunk", min(self._size(), 4_000)))
-                if self._random.random() < 0.1:
-                    writer.append(source.text("chunk", 4_000))
-            for writer, _ in writers:
+                size = 3_000 if self._random.random() < 0.01 else self._random.randint(32, 400)
+                writer.append(source.text("chunk", size))
+            for writer, _ in reversed(writers):
                 writer.flush()
         for writer, source in writers:
             ending = self._random.random()

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -49,6 +50,7 @@ class Secrets:
 
     def found_in(self, data, most=1):
         """How many fragments of each kind are in `data`, counting up to `most`."""
+        data = re.sub(rb"\0\0{16,}", bytes(FRAGMENT), data)  # for speed: much of a file is zeros
         hits, view = set(), memoryview(data)
         for start in range(_WORD):
             hits |= self._words.keys() & _words(view[start:])
