@@ -26,13 +26,14 @@ if TYPE_CHECKING:
 # A crashed upload's objects go after this long, when no request of it can still be in flight.
 _LEASE = timedelta(minutes=15)
 _DAMAGED_RETRY = timedelta(hours=1)
-_SPOOLED = "bucket = 1 AND due IS NOT NULL AND state = 'spooled'"
 
 logger = logging.getLogger("ebbstore")
 
 
 def spooled(sql: Sql, after: str, due_by: int | None, limit: int) -> list[str]:
-    query = f"SELECT id FROM blobs WHERE {_SPOOLED} AND due <= ? AND id > ? ORDER BY id LIMIT ?"
+    query = (
+        "SELECT id FROM blobs WHERE state = 'spooled' AND due <= ? AND id > ? ORDER BY id LIMIT ?"
+    )
     return [blob for (blob,) in sql.all(query, (due_by, after, limit))]
 
 

@@ -89,3 +89,7 @@ def before_next_put(monkeypatch, action):
         return put(*args)
 
     monkeypatch.setattr(Objects, "put", late)
+
+
+def contents(bucket):
+    return sorted(map(bucket.read, bucket.keys()))

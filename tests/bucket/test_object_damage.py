@@ -6,7 +6,7 @@ import pytest
 
 from ebbstore import StorageError, Store, ValueCorrupt, ValueExpired
 from ebbstore.infrastructure.objects import Objects
-from tests.bucket.places import MIB, admit
+from tests.bucket.places import MIB, admit, contents
 from tests.support import drain, noise, sql
 
 DAMAGE = {
@@ -35,10 +35,10 @@ def test_a_damaged_object_is_never_returned_or_backed_up(store, bucket, tmp_path
 def test_a_missing_object_is_reported_and_can_be_erased(store, bucket, tmp_path):
     ref = admit(store).attachments[0]
     bucket.remove(*bucket.keys())
-    with pytest.raises(ValueCorrupt, match="missing|no sound copy"):
+    with pytest.raises(ValueCorrupt, match=r"missing|no sound copy"):
         store.values.read(ref)
     assert [(p.kind, p.ref) for p in store.audit.verify().problems] == [("missing", ref.id)]
-    with pytest.raises(ValueCorrupt, match="missing|no sound copy"):
+    with pytest.raises(ValueCorrupt, match=r"missing|no sound copy"):
         store.backup(tmp_path / "backup.db")
     store.conversations.erase("chat")
     assert (store.audit.verify().problems, store.next_due()) == ((), None)
@@ -66,7 +66,7 @@ def test_a_damaged_spool_is_not_uploaded_and_holds_back_no_other(store, bucket, 
     sql(url, "UPDATE parts SET data = ? WHERE data = ?", b"dam4ged", b"damaged")
     assert store.submissions.reconcile().readied == 1
     assert store.submissions.unready() == [damaged]
-    assert [bucket.read(key) for key in bucket.keys()] == [b"sound"]
+    assert contents(bucket) == [b"sound"]
     assert "ebbstore verify" in caplog.text
 
 

@@ -7,7 +7,14 @@ import pytest
 
 from ebbstore import Retention, Store, ValueExpired
 from ebbstore.infrastructure.objects import Objects
-from tests.bucket.places import MIB, admit, before_next_put, let_leases_lapse, spooled_parts
+from tests.bucket.places import (
+    MIB,
+    admit,
+    before_next_put,
+    contents,
+    let_leases_lapse,
+    spooled_parts,
+)
 from tests.support import drain, noise, sql
 
 
@@ -40,7 +47,7 @@ def test_erasure_returns_with_its_objects_gone_and_no_others(store, bucket):
     admit(store, b"private", b"shared")
     kept = admit(store, b"shared", conversation="other")
     store.conversations.erase("chat")
-    assert [bucket.read(key) for key in bucket.keys()] == [b"shared"]
+    assert contents(bucket) == [b"shared"]
     assert store.values.read(kept.attachments[0]) == b"shared"
 
 

@@ -10,7 +10,14 @@ import pytest
 
 from ebbstore import Attachment, StorageError, Worker
 from ebbstore.infrastructure.bucket import Folder
-from tests.bucket.places import MIB, admit, before_next_put, let_leases_lapse, spooled_parts
+from tests.bucket.places import (
+    MIB,
+    admit,
+    before_next_put,
+    contents,
+    let_leases_lapse,
+    spooled_parts,
+)
 from tests.servers import eventually
 from tests.support import drain, noise
 
@@ -149,7 +156,7 @@ def test_an_upload_that_reads_back_wrong_is_not_shed(store, bucket, clock, monke
     assert submission.state == "unready"
     assert store.submissions.reconcile().readied == 1
     let_leases_lapse(store, clock)
-    assert [bucket.read(key) for key in bucket.keys()] == [b"picture"]
+    assert contents(bucket) == [b"picture"]
 
 
 def test_two_uploaders_of_one_value_leave_one_object(open_store, bucket, clock, monkeypatch):
@@ -225,5 +232,5 @@ def test_an_unmounted_folder_is_an_outage_and_takes_no_uploads(store, bucket):
     mounted.rename(bucket.root)
     assert store.submissions.reconcile().readied == 1
     drain(store)
-    assert [bucket.read(key) for key in bucket.keys()] == [b"during"]
+    assert contents(bucket) == [b"during"]
     assert store.values.read(during.attachments[0]) == b"during"
