@@ -64,7 +64,7 @@ def test_nothing_remains_of_conversations_erased_among_thousands(open_store, clo
         assert set(crowd.secrets.found_in(contents(tmp_path))) >= KINDS
         for name in crowd.doomed:
             store.conversations.erase(name)
-        assert crowd.secrets.found_in(contents(tmp_path)) == {}
+        assert crowd.secrets.found_in(contents(tmp_path), most=20) == {}
     assert store.stats().conversations == len(crowd.others)
     assert store.audit.verify().problems == ()
 
