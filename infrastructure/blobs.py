@@ -150,7 +150,7 @@ def _tally(sql: Sql, blobs: int, size: int, stored: int) -> None:
 def take_lapsed(tx: Transaction) -> None:
     now = micros(tx.now)
     for (blob,) in tx.sql.all(
-        "SELECT id FROM blobs WHERE bucket IN (0, 1) AND due <= ? AND state = 'staged' LIMIT ?",
+        "SELECT id FROM blobs WHERE state = 'staged' AND due <= ? ORDER BY due LIMIT ?",
         (now, _SWEEP_BLOBS),
     ):
         # Checked again, because on a server the upload may be renewing beside this transaction.
@@ -160,8 +160,7 @@ def take_lapsed(tx: Transaction) -> None:
 def garbage(sql: Sql, *, bucket: bool, limit: int = _SWEEP_BLOBS) -> list[tuple[str, int]]:
     """Ids and sizes. Garbage goes whatever its time, since the clock may have stepped back."""
     return sql.all(
-        "SELECT id, size FROM blobs WHERE bucket = ? AND due IS NOT NULL AND state = 'garbage'"
-        " LIMIT ?",
+        "SELECT id, size FROM blobs WHERE bucket = ? AND state = 'garbage' LIMIT ?",
         (int(bucket), limit),
     )
 

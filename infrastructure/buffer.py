@@ -69,7 +69,7 @@ class Flush(NamedTuple):
             elif state != StreamState.STREAMING:
                 fenced[outlet] = started.refusal(state)
             elif count < seq:
-                fenced[outlet] = segments.damaged(started, count)
+                fenced[outlet] = segments.missing(started, count)
             elif new := chunks[count - seq :]:
                 rows += segments.pack(started, count, new, tx.now)
         if rows:

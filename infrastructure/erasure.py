@@ -40,6 +40,7 @@ def pin(tx: Transaction, conversation: str, *, pinned: bool) -> None:
 def erase(
     engine: "Engine", conversation: str, idle_since: datetime | None, progress: Progress
 ) -> Receipt:
+    progress("erasing", 0, 0)
     receipt = engine.write(lambda tx: _record(tx, engine, conversation, idle_since))
     scrub(engine, progress)
     return receipt
@@ -88,7 +89,7 @@ def _release_values(tx: Transaction, token: int) -> tuple[int, int, int]:
     while page := value_retention.owned_by(tx.sql, token, after, _PAGE):
         for fingerprint in {fingerprint for _, fingerprint in page if fingerprint}:
             if value_retention.is_owned(tx.sql, fingerprint, apart_from=token):
-                shared += 1
+                shared += not value_retention.is_shared_earlier(tx.sql, fingerprint, token, after)
             elif (size := blobs.drop(tx, fingerprint)) is not None:
                 values, value_bytes = values + 1, value_bytes + size
         after = page[-1][0]

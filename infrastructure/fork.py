@@ -14,6 +14,7 @@ from ebbstore.domain.stream import Stream, StreamEnded, StreamSalvaged
 from ebbstore.domain.submission import Submission
 from ebbstore.infrastructure import codec, entries, expiry, log, submissions
 from ebbstore.infrastructure.ids import new_id
+from ebbstore.infrastructure.rebuild import Progress
 from ebbstore.infrastructure.transaction import Transaction, writable
 from ebbstore.projections import stream_retention, timeline, value_retention
 from ebbstore.projections.view import Sql
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
     from ebbstore.infrastructure.engine import Engine
 
 _PAGE = 256
+
+
+class JustInterrupted(Conflict):
+    """A stream has no message to copy, as it was interrupted after `salvage_streams`."""
 
 
 def salvage_streams(engine: "Engine", source: str) -> None:
@@ -35,7 +40,7 @@ def salvage_streams(engine: "Engine", source: str) -> None:
         expiry.salvage(engine, id)
 
 
-def fork(tx: Transaction, source: str, target: str, until: int) -> None:
+def fork(tx: Transaction, source: str, target: str, until: int, progress: Progress) -> None:
     """One transaction, so that the target appears whole or not at all."""
     found = writable(tx.sql, source)
     if found is None:
@@ -44,13 +49,14 @@ def fork(tx: Transaction, source: str, target: str, until: int) -> None:
         raise Conflict(f"Conversation {target!r} exists already. Fork to a new id.")
     opened = ConversationForked(originator_id=new_id(), timestamp=tx.now, conversation=target)
     copier = _Copier(tx, found.token, until, target, token=tx.announce(opened, None))
-    after = 0
+    after = done = 0
     while page := timeline.positions(tx.sql, found.token, after, until, _PAGE):
         for position in page:
             original = entries.at(tx.sql, position)
             if _is_settled(tx.sql, original):
                 copier.copy(original)
-        after = page[-1]
+        after, done = page[-1], done + len(page)
+        progress("entries", done, found.entries)
 
 
 def _is_settled(sql: Sql, entry: EntryAggregate[Any]) -> bool:
@@ -74,6 +80,8 @@ class _Copier:
 
     def copy(self, original: EntryAggregate[Any]) -> None:
         tx = self._tx
+        if isinstance(original, Stream) and original.needs_salvage:
+            raise JustInterrupted("A stream was interrupted during the fork. Fork again.")
         first: EntryAdded = self._rewrite(original.origin, key=None, copied=True)
         copy = entries.place(tx, first, self._token)
         for event in self._outcome(original):

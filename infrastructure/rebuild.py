@@ -16,7 +16,7 @@ def silent(stage: str, done: int, total: int) -> None:
 
 
 def rebuild_views(sql: Sql, progress: Progress = silent) -> None:
-    """One transaction, so that readers keep the old views and an interruption changes nothing."""
+    """One transaction, so that no reader sees half a view and an interruption changes nothing."""
     total = log.last_position(sql)
     projections.recreate(sql)
     for row in log.checked(sql):

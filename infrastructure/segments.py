@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import xxhash
 
-from ebbstore.domain.errors import ValueCorrupt
+from ebbstore.domain.errors import ValueCorrupt, ValueMissing
 from ebbstore.domain.stream import StreamStarted
 from ebbstore.projections.view import Row, Sql, marks, micros, moment
 
@@ -88,13 +88,17 @@ def page(sql: Sql, stream: StreamStarted, seq: int) -> list[bytes]:
         if not sound or wanted > len(run):
             if chunks:
                 break
-            raise damaged(stream, seq)
+            raise missing(stream, seq) if sound else _damaged(stream, seq)
         chunks += run[-wanted:]
     return chunks
 
 
-def damaged(stream: StreamStarted, seq: int) -> ValueCorrupt:
-    return ValueCorrupt(f"Chunk {seq} of stream {stream.originator_id} is damaged or missing.")
+def _damaged(stream: StreamStarted, seq: int) -> ValueCorrupt:
+    return ValueCorrupt(f"Chunk {seq} of stream {stream.originator_id} is damaged.")
+
+
+def missing(stream: StreamStarted, seq: int) -> ValueMissing:
+    return ValueMissing(f"Chunk {seq} of stream {stream.originator_id} is missing.")
 
 
 def delete(sql: Sql, entry: int) -> None:

@@ -99,7 +99,7 @@ def page(sql: Sql, started: StreamStarted, seq: int, now: datetime) -> Page:
     require_chunks(sql, started, now)
     chunks = segments.page(sql, started, seq)
     if not chunks and seq < progress[1]:
-        raise segments.damaged(started, seq)
+        raise segments.missing(started, seq)
     return Page(chunks, progress)
 
 

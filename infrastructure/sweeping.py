@@ -28,7 +28,8 @@ def sweep_database(
         engine.database.trim()
 
 
-def compact(engine: "Engine") -> None:
+def compact(engine: "Engine", progress: Progress) -> None:
     engine.require_writable()
-    sweep_database(engine)
+    sweep_database(engine, progress=progress)
+    progress("rewriting", 0, 0)
     engine.database.compact()

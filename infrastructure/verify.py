@@ -18,8 +18,8 @@ from ebbstore.domain import errors
 from ebbstore.domain.conversation import ConversationErased
 from ebbstore.domain.event import ValueEvent
 from ebbstore.domain.records import Problem, ProblemKind, Verification
-from ebbstore.domain.refs import is_inline
-from ebbstore.infrastructure import codec, log, schema, tables, values
+from ebbstore.domain.refs import PART_BYTES, is_inline
+from ebbstore.infrastructure import codec, log, schema, streams, tables, values
 from ebbstore.infrastructure.rebuild import Progress
 from ebbstore.infrastructure.sqlite_session import Session
 from ebbstore.projections.view import Row, Sql, scalar
@@ -29,8 +29,10 @@ if TYPE_CHECKING:
 
 MAX_PROBLEMS = 1000
 _SEAL = re.compile(r"([0-9]{1,18}):([0-9a-f]{64})")
+# Bytes past their deadline must be sound until an event says that they expired.
+_LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _SCRATCH = """
-    CREATE TABLE blanks (token INTEGER PRIMARY KEY, position INTEGER NOT NULL);
+    CREATE TABLE blanks (token PRIMARY KEY, position INTEGER NOT NULL);
     CREATE TABLE refs (position INTEGER, slot INTEGER, id TEXT, PRIMARY KEY (position, slot));
     CREATE TABLE sound (fingerprint BLOB PRIMARY KEY);
 """
@@ -40,6 +42,8 @@ _ORPHANS = {
     " WHERE v.fingerprint = b.fingerprint AND expired = 0)",
     "there are parts of an unknown blob {}": "SELECT DISTINCT blob FROM parts p"
     " WHERE NOT EXISTS (SELECT 1 FROM blobs b WHERE b.id = p.blob AND state <> 'uploaded')",
+    "blob {} has parts past its end": "SELECT DISTINCT blob FROM parts p JOIN blobs b"
+    f" ON b.id = p.blob WHERE fingerprint IS NOT NULL AND (number < 0 OR number * {PART_BYTES} >= size)",
     "there are chunks of no retained stream, for position {}": "SELECT DISTINCT stream"
     " FROM segments WHERE NOT EXISTS (SELECT 1 FROM stream_retention WHERE position = stream)",
 }
@@ -77,6 +81,7 @@ class _Verifier:
                 self._progress("events", min(self._position, total), total)
             self._engine.read(self._compare)
             self._check_values()
+            self._check_streams()
         except errors.StoreCorrupt as error:
             self._report("corrupt", str(error))
         return Verification(
@@ -141,6 +146,8 @@ class _Verifier:
         if (sealed := self._sealed[0]) > self._position:
             detail = f"the log was cut short: it ends at {self._position}, the seal is at {sealed}"
             self._report("seal", detail, sealed)
+        for (early,) in sql.all("SELECT position FROM events WHERE position < 1 LIMIT 100"):
+            self._report("chain", f"the event at position {early} is outside the chain", early)
         self._check_erasures(sql)
         views = [table for view in projections.VIEWS for table in view.tables.items()]
         for done, (table, key) in enumerate(views, 1):
@@ -201,8 +208,7 @@ class _Verifier:
         query = "SELECT id FROM refs WHERE position = ? AND slot = ?"
         id = scalar(self._scratch, query, (position, slot))
         try:
-            # Bytes past their deadline must be sound until an event says that they expired.
-            share = values.resolve(self._engine, id, partial(datetime, 1, 1, 1, tzinfo=UTC))
+            share = values.resolve(self._engine, id, lambda: _LONG_AGO)
             digest = sha256()
             for piece in share.pieces():
                 digest.update(piece)
@@ -220,6 +226,24 @@ class _Verifier:
         except errors.StoreCorrupt as error:
             self._report("view" if self._problems else "corrupt", str(error), position, id)
         return False
+
+    def _check_streams(self) -> None:
+        for page in tables.pages(self._scratch, "stream_retention", ("position",)):
+            for position, id, *_ in page:
+                try:
+                    self._read_chunks(id)
+                except errors.ValueCorrupt as error:
+                    missing = isinstance(error, errors.ValueMissing)
+                    self._report("missing" if missing else "corrupt", str(error), position)
+                except (errors.NotFound, errors.Erased, errors.StreamExpired):
+                    pass  # gone since the snapshot
+
+    def _read_chunks(self, id: str) -> None:
+        started = self._engine.read(partial(streams.get, id=id)).origin
+        seq, stored = 0, None
+        while stored is None or seq < stored:
+            page = self._engine.read(partial(streams.page, started=started, seq=seq, now=_LONG_AGO))
+            seq, stored = seq + len(page.chunks), stored or page.progress[1]
 
 
 def _differences(

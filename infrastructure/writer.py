@@ -77,7 +77,8 @@ class Writer:
     def submit(self, jobs: Sequence[Job[Any]]) -> None:
         """Each job fires when it is committed or has failed."""
         with self._starting:
-            if not self._closed:
+            # While it drains, a job may still queue the one that undoes it.
+            if not self._closed or threading.current_thread() is self._thread:
                 self._queue.extend(jobs)
                 if self._thread is None:
                     self._thread = threading.Thread(None, self._serve, "ebb-writer", daemon=True)

@@ -15,6 +15,8 @@ from ebbstore.projections.timeline import IN_CONVERSATION
 from ebbstore.projections.view import Row, Sql, View, micros, optional_moment, salted, scalar
 
 _ARMED = "expires_at IS NOT NULL AND expired = 0 AND held_by IS NULL AND pinned = 0"
+# Not `= 0`, which would let a planner walk all of value_retention_by_value.
+_KEPT = "expired <> 1"
 # A value is expired from the instant of its deadline, tick or no tick, unless it is held.
 IS_EXPIRED = f"(expired = 1 OR ({_ARMED} AND expires_at <= ?))"
 
@@ -111,8 +113,7 @@ def due(sql: Sql, now: datetime, limit: int) -> list[int]:
 
 def due_in(sql: Sql, position: int, now: datetime) -> list[bytes]:
     rows = sql.all(
-        f"SELECT fingerprint FROM value_retention WHERE position = ? AND expired = 0"
-        f" AND {IS_EXPIRED}",
+        f"SELECT fingerprint FROM value_retention WHERE position = ? AND {_KEPT} AND {IS_EXPIRED}",
         (position, micros(now)),
     )
     return [found for (found,) in rows]
@@ -133,11 +134,16 @@ def is_owned(sql: Sql, value: bytes, apart_from: int = 0) -> bool:
     return sql.one(f"{query} LIMIT 1", (value, apart_from)) is not None
 
 
+def is_shared_earlier(sql: Sql, value: bytes, token: int, until: int) -> bool:
+    query = "SELECT 1 FROM value_retention WHERE fingerprint = ? AND expired = 0 AND token = ?"
+    return sql.one(f"{query} AND position <= ? LIMIT 1", (value, token, until)) is not None
+
+
 def owned_by(sql: Sql, token: int, after: int, limit: int) -> list[Row]:
     """For a page of a conversation's events: each position, with the fingerprints it owns."""
     return sql.all(
         "SELECT e.position, fingerprint FROM (SELECT position FROM events WHERE token = ?"
         " AND position > ? ORDER BY position LIMIT ?) e LEFT JOIN value_retention v"
-        " ON v.position = e.position AND expired = 0 ORDER BY e.position",
+        f" ON v.position = e.position AND {_KEPT} ORDER BY e.position",
         (token, after, limit),
     )

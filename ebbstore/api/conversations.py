@@ -1,6 +1,7 @@
 """`store.conversations`"""
 
 import builtins
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 
@@ -72,12 +73,17 @@ class AsyncConversations(Section):
         """Abort all of the conversation's unsettled submissions."""
         await self._run(partial(submissions.abort_all, conversation=_name(conversation)))
 
-    async def fork(self, source: str, target: str, *, until: int | None = None) -> None:
+    async def fork(
+        self, source: str, target: str, *, until: int | None = None, progress: Progress = silent
+    ) -> None:
         """Copy the settled entries, up to and with the position `until`, to a new conversation."""
         source, target = checks.name(source, "source"), checks.name(target, "target")
         last = checks.last_position(until, "until")
-        await self._runtime.call(partial(fork.salvage_streams, self._engine, source))
-        await self._run(partial(fork.fork, source=source, target=target, until=last))
+        command = partial(fork.fork, source=source, target=target, until=last, progress=progress)
+        while True:
+            await self._runtime.call(partial(fork.salvage_streams, self._engine, source))
+            with suppress(fork.JustInterrupted):
+                return await self._run(command)
 
     async def pin(self, conversation: str) -> None:
         """Put a legal hold on it: nothing more expires, and it cannot be erased."""

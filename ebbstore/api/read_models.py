@@ -11,7 +11,7 @@ from eventsourcing.projection import ApplicationSubscription, Projection
 from ebbstore.api.bridge import BlockingContext, blocking
 from ebbstore.api.runtime import Runtime
 from ebbstore.domain import checks
-from ebbstore.domain.errors import InvalidInput, StoreClosed, WaitTimeout
+from ebbstore.domain.errors import Conflict, InvalidInput, StoreClosed, WaitTimeout
 from ebbstore.domain.event import EVENT_TYPES
 from ebbstore.infrastructure import log
 from ebbstore.infrastructure.application import LogSubscription
@@ -39,6 +39,11 @@ class AsyncProjectionRun:
             raise checks.wrong_type("projection", "an instance of Projection", projection)
         application = runtime.engine.application
         done = projection.view.max_tracking_id(application.name)
+        if (done or 0) > runtime.engine.read(log.last_position):
+            raise Conflict(
+                "The read model is ahead of this store's log, as after a restore. "
+                "Delete it, and let it start again."
+            )
         self._runtime = runtime
         self._projection = projection
         self._events = ApplicationSubscription(application, done, known_topics(projection.topics))

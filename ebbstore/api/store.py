@@ -81,9 +81,9 @@ class AsyncStore:
         target = Path(checks.path(path, "path"))
         await self._runtime.call(partial(backup.backup, self._engine, target, progress))
 
-    async def compact(self) -> None:
+    async def compact(self, *, progress: Progress = silent) -> None:
         """Rewrite the whole store. Writers wait until it is done."""
-        await self._runtime.call(partial(sweeping.compact, self._engine))
+        await self._runtime.call(partial(sweeping.compact, self._engine, progress))
 
     def subscribe(
         self, *, after: int | None = None, topics: Sequence[str] = ()

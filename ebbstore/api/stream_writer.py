@@ -1,5 +1,6 @@
 """Writing a stream."""
 
+import asyncio
 import logging
 import secrets
 from functools import partial
@@ -78,8 +79,21 @@ class AsyncStreamWriter:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._finished:
-            return
+        try:
+            if not self._finished:
+                await self._leave(error)
+        except asyncio.CancelledError:
+            self._abandon()
+            raise
+
+    def _abandon(self) -> None:
+        """Awaits nothing, because inside a cancel scope every await is cancelled again."""
+        self._buffer.seal(self._outlet, self._outlet.started.refusal(StreamState.INTERRUPTED))
+        flush = self._buffer.take(self._outlet)
+        interrupt = partial(streams.interrupt, id=self.id)
+        self._runtime.engine.writer.submit([Job(flush.write), Job(interrupt)])
+
+    async def _leave(self, error: BaseException | None) -> None:
         if error is None:
             try:
                 await self.complete()

@@ -157,9 +157,12 @@ class Worker(Generic[S]):
                 raise
             await self._drain()
         except asyncio.CancelledError:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            # Only the handlers are cancelled. An outcome that is being written goes through.
+            for run in self._heartbeat.runs.copy():
+                run.shutdown = True
+                run.cancel()
+            if self._tasks:
+                await asyncio.wait(self._tasks)
             raise
         finally:
             self._heartbeat.stop()
@@ -232,7 +235,7 @@ class Worker(Generic[S]):
             except asyncio.CancelledError as error:
                 # Cancelled from outside, as at shutdown, the work is not at fault and goes on.
                 task = None if self._threaded else asyncio.current_task()
-                outside = not run.reason and task and task.cancelling()
+                outside = not run.reason and (run.shutdown or (task and task.cancelling()))
                 outcome = attempt.requeue if outside else partial(attempt.fail, run.reason or error)
             except BaseException as error:
                 if isinstance(error, KeyboardInterrupt | GeneratorExit):
@@ -259,7 +262,7 @@ class Worker(Generic[S]):
                 task.get_loop().call_soon_threadsafe(task.cancel, run.reason)
 
         run.cancel = cancel
-        if run.reason:
+        if run.reason or run.shutdown:
             cancel()
         await task
 

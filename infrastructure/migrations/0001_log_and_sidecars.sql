@@ -38,8 +38,10 @@ CREATE TABLE blobs (
 CREATE UNIQUE INDEX blobs_by_fingerprint ON blobs (fingerprint) WHERE fingerprint IS NOT NULL;
 -- The tick's work. A bucket that is down must not hold back local work.
 CREATE INDEX blobs_by_due ON blobs (bucket, due) WHERE due IS NOT NULL;
--- One kind of that work, without stepping over a backlog of another.
-CREATE INDEX blobs_by_state ON blobs (state, bucket, id) WHERE due IS NOT NULL;
+-- Each kind of that work, without stepping over a backlog of another.
+CREATE INDEX blobs_staged ON blobs (due) WHERE state = 'staged';
+CREATE INDEX blobs_spooled ON blobs (id) WHERE state = 'spooled';
+CREATE INDEX blobs_garbage ON blobs (bucket) WHERE state = 'garbage';
 -- Dropping a value also drops its unfinished uploads.
 CREATE INDEX blobs_by_source ON blobs (source) WHERE source IS NOT NULL;
 
