@@ -43,7 +43,8 @@ _ORPHANS = {
     "there are parts of an unknown blob {}": "SELECT DISTINCT blob FROM parts p"
     " WHERE NOT EXISTS (SELECT 1 FROM blobs b WHERE b.id = p.blob AND state <> 'uploaded')",
     "blob {} has parts past its end": "SELECT DISTINCT blob FROM parts p JOIN blobs b"
-    f" ON b.id = p.blob WHERE fingerprint IS NOT NULL AND (number < 0 OR number * {PART_BYTES} >= size)",
+    " ON b.id = p.blob WHERE fingerprint IS NOT NULL"
+    f" AND (number < 0 OR number * {PART_BYTES} >= size)",
     "there are chunks of no retained stream, for position {}": "SELECT DISTINCT stream"
     " FROM segments WHERE NOT EXISTS (SELECT 1 FROM stream_retention WHERE position = stream)",
 }
