@@ -9,10 +9,10 @@ import pytest
 from agents import Session, SessionSettings, TResponseInputItem
 from pydantic import TypeAdapter
 
-from ebbstore import AsyncStore, Erased, InvalidInput, LimitExceeded, Limits
+from ebbstore import AsyncStore, Erased, InvalidInput, LimitExceeded, Limits, ValueCorrupt
 from ebbstore.integrations.openai_agents import EbbSession
 from tests.integrations.items import AWKWARD_ITEMS, BIG, LARGE_RESULTS, call, result, user
-from tests.support import output_of
+from tests.support import output_of, sql
 
 pytestmark = pytest.mark.anyio
 VALID_ITEM = TypeAdapter(TResponseInputItem)
@@ -171,3 +171,13 @@ def test_neither_the_session_nor_the_importers_load_the_sdk():
         print("agents" in sys.modules, "openai" in sys.modules)
     """
     assert output_of(code).split() == ["False", "False"]
+
+
+@pytest.mark.sqlite_only
+async def test_only_the_values_of_the_items_asked_for_are_loaded(astore, session, url):
+    await session.add_items([result("a", BIG), user("last")])
+    await astore.outputs.record("chat", "y" * 50_000, tool="the host's")
+    sql(url, "DELETE FROM parts")
+    assert await session.get_items(1) == [user("last")]
+    with pytest.raises(ValueCorrupt):
+        await session.get_items(2)
