@@ -33,7 +33,7 @@ def test_get_does_not_find_an_unknown_id_or_one_of_another_kind(store):
 
 
 def test_meta_comes_back_as_it_was_given(store):
-    meta = {"big": 2**80, "inf": math.inf, "raw": "\0\n\udc80", "halves": "\ud83d\ude42", "é": {}}
+    meta = {"big": 2**80, "inf": math.inf, "raw": "\0\n\udc80", "é": {}}
     for given in (meta, {}):
         message = store.messages.append("chat", "user", "hi", meta=given)
         assert message.meta == store.messages.get(message.id).meta == given

@@ -1,0 +1,211 @@
+"""For each parameter of the public API: a good value, values to refuse, and odd ones to take."""
+
+import io
+import math
+import os
+import sys
+from datetime import UTC, datetime, timedelta, timezone
+from pathlib import Path
+from typing import NamedTuple
+
+from ebbstore import Attachment, InvalidInput, LimitExceeded, Limits, NotFound, Retention
+
+
+class Kind(NamedTuple):
+    good: object
+    refused: dict  # the values that raise each error
+    odd: tuple = ()
+
+    def or_none(self):
+        wrong = [value for value in self.refused[InvalidInput] if value is not None]
+        return Kind(self.good, {**self.refused, InvalidInput: wrong}, (*self.odd, None))
+
+
+def closed_file():
+    file = io.BytesIO(b"x")
+    file.close()
+    return file
+
+
+def circular():
+    items = []
+    items.append(items)
+    return items
+
+
+def nested(depth):
+    value = {}
+    for _ in range(depth - 1):
+        value = {"": value}
+    return value
+
+
+class Awaited:
+    """Like a web framework's upload, whose `read` is a coroutine."""
+
+    async def read(self, size):
+        return b""
+
+
+ODD_TEXT = (
+    "'; DROP TABLE events; --",
+    '"%s ? $1 {0} \\',
+    "../../a/b",
+    "a\0b",
+    " \r\n\x1b[2J",
+    "🙂" * 256,
+)
+NOT_JSON = ({"a": {1}}, {"a": b"x"}, {(1, 2): 3}, {"a": circular()}, {"a": 10**5000})
+NOT_FILES = (
+    io.StringIO("text"),
+    io.TextIOWrapper(io.BytesIO(b"\xff"), "utf-8"),
+    io.BufferedWriter(io.BytesIO()),
+    closed_file(),
+    Awaited(),
+    Path("a.txt"),
+)
+BAD_ATTACHMENTS = (
+    *map(Attachment, ("text", None, 7, {}, *NOT_FILES)),
+    *(Attachment(b"x", media_type=wrong) for wrong in (None, 7, "", "\udc80")),
+    *(Attachment(b"x", name=wrong) for wrong in (7, b"a", "", "\udc80")),
+)
+LONG_ATTACHMENTS = (Attachment(b"x", media_type="m" * 257), Attachment(b"x", name="n" * 257))
+ODD_ATTACHMENTS = tuple(Attachment(b"", media_type=text, name=text) for text in ODD_TEXT)
+
+NAME = Kind(
+    "name",
+    {InvalidInput: [None, 7, b"a", ["a"], "", "a\udc80"], LimitExceeded: ["n" * 257]},
+    ODD_TEXT,
+)
+ID = Kind(
+    None,
+    {
+        InvalidInput: [None, 7, b"a", ["a"]],
+        NotFound: ["", "\udc80", "f" * 32, "x" * 999, *ODD_TEXT],
+    },
+)
+VALUE = Kind(
+    "value",
+    {
+        InvalidInput: [None, 7, True, 1.5, {1}, iter("a"), *NOT_JSON, *NOT_FILES, *BAD_ATTACHMENTS],
+        LimitExceeded: [nested(201), *LONG_ATTACHMENTS],
+    },
+    ("", b"", [], "\0\udc80", nested(200), *ODD_ATTACHMENTS[:4]),
+)
+META = Kind(
+    None,
+    {
+        InvalidInput: [7, "a", ["a"], *NOT_JSON],
+        LimitExceeded: [{"a": "x" * 4089}, nested(201)],
+    },
+    ({}, {"a": "x" * 4088}, {"\0\udc80": math.nan}, nested(200)),
+)
+MOMENT = Kind(
+    None,
+    {
+        InvalidInput: [
+            datetime(2030, 1, 1),
+            datetime(2030, 1, 1).date(),
+            "2030-01-01T00:00:00Z",
+            1.8e9,
+            datetime.min.replace(tzinfo=timezone(timedelta(hours=1))),
+        ]
+    },
+    (datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)),
+)
+DURATION = Kind(
+    timedelta(hours=1),
+    {InvalidInput: [None, 30, 1.5, "1h", timedelta(microseconds=-1), timedelta.min]},
+    (timedelta(0), timedelta.max),
+)
+POSITIVE_DURATION = Kind(
+    DURATION.good,
+    {InvalidInput: [*DURATION.refused[InvalidInput], timedelta(0)]},
+    (timedelta.resolution, timedelta.max),
+)
+SECONDS = Kind(60, {InvalidInput: ["1", -1, -0.5, math.nan, timedelta(seconds=-1)]})
+COUNT = Kind(1, {InvalidInput: [None, "1", 1.0, True, -1, -(2**70)]}, (0, sys.maxsize, 2**70))
+POSITIVE = Kind(1, {InvalidInput: [*COUNT.refused[InvalidInput], 0]}, (sys.maxsize, 2**70))
+POSITION = COUNT.or_none()
+CURSOR = Kind(None, {InvalidInput: [7, "f" * 32, object()]})
+SEQ = Kind(None, {InvalidInput: ["1", 1.0, True, -2]}, (-1, 0, 2**70))
+FLAG = Kind(False, {InvalidInput: ["false", None]})
+PATH = Kind(None, {InvalidInput: [None, 7, os.fsencode("a"), "", "a\0b", "a\ud800"]})
+
+BY_PARAMETER = {
+    "after": POSITION,
+    "at": MOMENT,
+    "attachments": Kind(
+        (),
+        {
+            InvalidInput: [None, 7, "a", b"a", Attachment(b"x"), [b"x"], *zip(BAD_ATTACHMENTS)],
+            LimitExceeded: list(zip(LONG_ATTACHMENTS)),
+        },
+        ([], ODD_ATTACHMENTS),
+    ),
+    "before": POSITION,
+    "budget": POSITION,
+    "clock": Kind(None, {InvalidInput: [7, datetime.now(UTC), datetime.now, lambda: 1.8e9]}),
+    "concurrency": POSITIVE,
+    "conversation": NAME,
+    "delay": DURATION.or_none(),
+    "error": Kind("oops", {InvalidInput: [None, 7, b"a", KeyError]}, ("", "\0\udc80", KeyError())),
+    "full": FLAG,
+    "handler": Kind(print, {InvalidInput: [None, 7, Awaited.read]}),
+    "id": ID,
+    "ids": ID,
+    "idle_since": MOMENT,
+    "keep": DURATION.or_none(),
+    "key": NAME.or_none()._replace(good=None),
+    "lease": POSITIVE_DURATION,
+    "limit": COUNT,
+    "limits": Kind(Limits(), {InvalidInput: [None, {}, Limits, Retention()]}),
+    "max_attempts": POSITIVE,
+    "message": VALUE,
+    "meta": META,
+    "owner": NAME,
+    "path": PATH,
+    "position": COUNT,
+    "progress": Kind(lambda *_: None, {InvalidInput: [7, "bar"]}),
+    "projection": Kind(None, {InvalidInput: [None, 7, print]}),
+    "read_only": FLAG,
+    "ref": ID,
+    "retention": Kind(Retention(), {InvalidInput: [None, timedelta(1), Retention, Limits()]}),
+    "role": NAME,
+    "scheduler": FLAG,
+    "seal": Kind(None, {InvalidInput: [7, b"a", "", "1:zz", "\udc80", *ODD_TEXT]}),
+    "source": NAME,
+    "store": Kind(None, {InvalidInput: [None, "store.db"]}),
+    "target": NAME,
+    "text": Kind("text", {InvalidInput: [None, 7, b"a", ["a"]]}, ("", "\0\udc80")),
+    "timeout": SECONDS,
+    "tool": NAME,
+    "topics": Kind((), {InvalidInput: [None, 7, "ebb.output.recorded", ["nope"], [7], [[]]]}),
+    "until": POSITION,
+    "url": Kind(None, {InvalidInput: [*PATH.refused[InvalidInput], ":memory:", "mysql://x/y"]}),
+    "value": VALUE,
+    "values": Kind(None, {InvalidInput: [7, b"a", "", "bucket", "s3://", "ftp://x/y"]}),
+}
+
+# Where a name means something else than it does in the table above.
+BY_METHOD = {
+    "audit.replay": {"conversation": NAME.or_none()},
+    "conversations.list": {"after": CURSOR},
+    "run.wait": {"position": POSITION._replace(good=0, odd=(None,))},
+    "streams.follow": {"after": SEQ},
+    "streams.read": {"after": SEQ},
+    "submissions.admit": {"timeout": POSITIVE_DURATION},
+    "submissions.expired": {"after": CURSOR},
+    "submissions.runnable": {"after": CURSOR},
+    "submissions.running": {"after": CURSOR},
+    "submissions.unready": {"after": CURSOR},
+    "writer.complete": {"message": VALUE.or_none()},
+    "Limits": dict.fromkeys(vars(Limits()), COUNT),
+    "Retention": {
+        "outputs": DURATION.or_none(),
+        "expire_over": COUNT,
+        "finished_streams": DURATION,
+        "abandoned_streams": POSITIVE_DURATION,
+        "attachments": DURATION.or_none(),
+    },
+}

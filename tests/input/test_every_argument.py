@@ -1,0 +1,189 @@
+"""Calls every public method with each of its arguments wrong in turn.
+
+The methods and parameters are found by inspection, so a new one cannot go untested.
+"""
+
+import inspect
+import itertools
+import reprlib
+from collections.abc import Iterator
+from functools import cached_property, partial
+
+import pytest
+from eventsourcing.popo import POPOTrackingRecorder
+from eventsourcing.projection import Projection
+
+from ebbstore import Conflict, Limits, Retention, Store, Worker
+from tests.input.arguments import BY_METHOD, BY_PARAMETER
+from tests.support import drain
+
+SECTIONS = ["values", "outputs", "messages", "conversations", "submissions", "streams", "audit"]
+OWNERS = [*SECTIONS, "store", "attempt", "writer", "run", "classes"]
+_numbers = itertools.count()
+
+
+class Idle(Projection):
+    def process_event(self, domain_event, tracking):
+        self.view.insert_tracking(tracking)
+
+
+class Scene:
+    """A conversation of its own, with what a call needs to succeed."""
+
+    def __init__(self, store, url, folder):
+        self.store, self.url = store, url
+        self.name = f"chat {next(_numbers)}"
+        self.path = folder / f"{self.name}.db"
+        self.opened = []
+
+    def __getattr__(self, section):
+        return getattr(self.store, section)
+
+    @cached_property
+    def attempt(self):
+        while stray := self.store.submissions.claim("sweeper"):
+            stray.complete()
+        self.store.submissions.admit(self.name, "go")
+        return self.store.submissions.claim("worker")
+
+    @cached_property
+    def writer(self):
+        return self.store.streams.start(self.name)
+
+    @cached_property
+    def run(self):
+        self.opened.append(run := self.store.project(Idle(POPOTrackingRecorder())))
+        return run
+
+    def methods(self, owner):
+        if owner == "classes":
+            return {kind.__name__: kind for kind in (Store, Retention, Limits, Worker)}
+        found = inspect.getmembers(getattr(self, owner), inspect.ismethod)
+        return {f"{owner}.{name}": method for name, method in found if name[0] != "_"}
+
+    def good(self, owner, parameter, kind):
+        """The arguments that must name something are made as they are needed."""
+        if parameter in ("conversation", "source"):
+            return self.store.messages.append(self.name, "user", "hi").conversation
+        if parameter in ("id", "ids"):
+            return self._id(owner)
+        made = {
+            "path": lambda: self.path,
+            "projection": lambda: Idle(POPOTrackingRecorder()),
+            "ref": lambda: self.store.messages.append(self.name, "user", b"x").ref,
+            "store": lambda: self.store,
+            "target": lambda: f"fork {next(_numbers)}",
+            "url": lambda: self.url,
+        }
+        return made[parameter]() if parameter in made else kind.good
+
+    def _id(self, owner):
+        if owner == "submissions":
+            self.attempt.complete()
+            return self.attempt.submission.id
+        if owner == "streams":
+            return self.writer.complete().id
+        if owner == "outputs":
+            return self.store.outputs.record(self.name, "x", tool="read").id
+        return self.store.messages.append(self.name, "user", "hi").id
+
+    def caller(self, owner, name):
+        """Gives `call(**changes)`, which is a good call but for the changes."""
+        method = self.methods(owner)[name]
+        good = {each: self.good(owner, each, kind) for each, kind in kinds(name, method).items()}
+
+        def call(**changes):
+            arguments = good | changes
+            if "ids" in arguments:
+                return method(*arguments.values())
+            result = method(**arguments)
+            if isinstance(result, Store) or name in ("store.project", "store.subscribe"):
+                self.opened.append(result)
+            elif isinstance(result, Iterator) and name != "audit.follow":
+                list(result)
+            return result
+
+        return call
+
+    def close(self):
+        for each in self.opened:
+            each.close() if isinstance(each, Store) else each.stop()
+
+
+def kinds(name, method):
+    table = BY_PARAMETER | BY_METHOD.get(name, {})
+    return {parameter: table[parameter] for parameter in inspect.signature(method).parameters}
+
+
+@pytest.fixture
+def new_scene(store, url, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+
+    def new_scene():
+        scene = Scene(store, url, tmp_path)
+        request.addfinalizer(scene.close)
+        return scene
+
+    return new_scene
+
+
+def outcome(call):
+    try:
+        call()
+    except Exception as error:
+        return error
+    return None
+
+
+def describe(name, parameter, value, error):
+    shown = type(value).__name__ if isinstance(value, dict) else reprlib.repr(value)
+    return f"{name}({parameter}={shown}) gave {error!r:.150}"
+
+
+def require_none(faults):
+    if faults:
+        pytest.fail("\n".join(faults), pytrace=False)
+
+
+@pytest.mark.parametrize("owner", OWNERS)
+def test_a_wrong_argument_gets_our_error_and_changes_nothing(store, new_scene, owner):
+    faults, tried = [], 0
+    for name, method in new_scene().methods(owner).items():
+        if not kinds(name, method):
+            continue
+        call = new_scene().caller(owner, name)
+        before = store.stats()
+        for parameter, kind in kinds(name, method).items():
+            for expected, values in kind.refused.items():
+                for value in values:
+                    error, tried = outcome(partial(call, **{parameter: value})), tried + 1
+                    if type(error) is not expected or not 10 < len(str(error)) < 600:
+                        faults.append(describe(name, parameter, value, error))
+        after = store.stats()
+        if (after.events, after.values, after.pending_bytes) != (before.events, before.values, 0):
+            faults.append(f"{name} kept something")
+        if error := outcome(call):
+            faults.append(f"{name} with good arguments gave {error!r}")
+    assert tried
+    require_none(faults)
+
+
+@pytest.mark.parametrize("owner", [owner for owner in OWNERS if owner != "values"])
+def test_an_odd_argument_works(store, new_scene, clock, owner):
+    faults = []
+    for name, method in new_scene().methods(owner).items():
+        for parameter, kind in kinds(name, method).items():
+            for value in kind.odd:
+                scene = new_scene()
+                if value and parameter in ("conversation", "source", "target"):
+                    value = f"{next(_numbers)}{value}"[:256]
+                    scene.name = scene.name if parameter == "target" else value
+                error = outcome(partial(scene.caller(owner, name), **{parameter: value}))
+                not_idle = isinstance(error, Conflict) and parameter == "idle_since"
+                if error and not not_idle:
+                    faults.append(describe(name, parameter, value, error))
+    require_none(faults)
+    clock.advance(days=8)
+    store.submissions.reconcile()
+    drain(store)
+    assert store.audit.verify().ok
