@@ -193,3 +193,22 @@ def test_the_cost_of_an_erasure_follows_the_conversation_and_not_the_store(open_
                 store.conversations.abort(f"c{number}")
                 store.conversations.fork("first", f"f{number}", until=number % 20)
         assert cost("in a crowd") < alone + 200
+
+
+@pytest.mark.sqlite_only
+def test_the_cost_of_an_erasure_does_not_follow_the_other_owners_of_its_values(open_store, url):
+    def cost(name):
+        with store.batch():
+            for _ in range(260):
+                store.messages.append(name, "user", "hello")
+            store.outputs.record(name, b"a system prompt", tool="read")
+        return probe.watch(lambda: store.conversations.erase(name)).steps
+
+    with Probe(url) as probe:
+        store = open_store()
+        store.outputs.record("first", b"a system prompt", tool="read")
+        alone = cost("alone")
+        with store.batch():
+            for number in range(300):
+                store.outputs.record(f"c{number}", b"a system prompt", tool="read")
+        assert cost("in a crowd") < alone + 300
