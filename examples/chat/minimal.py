@@ -1,9 +1,9 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from fastapi import Body, FastAPI, Request
+from fastapi import Body, FastAPI, Request, Response
 
-from ebbstore import AsyncStore, Worker
+from ebbstore import AsyncStore, Conflict, Worker
 from ebbstore.web import submission_response
 
 store = AsyncStore("chat.db")
@@ -24,6 +24,7 @@ async def lifespan(app):  # a deploy lets running answers finish and leaves the 
 
 
 app = FastAPI(lifespan=lifespan)
+app.add_exception_handler(Conflict, lambda request, error: Response(str(error), 409))
 
 
 @app.post("/chats/{chat}")

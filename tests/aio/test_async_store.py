@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+import sqlite3
 import threading
 
 import pytest
@@ -10,6 +11,20 @@ from tests.aio.fixtures import StalledFile, locked, turns
 from tests.support import sql
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def statements(monkeypatch):
+    """Each statement that SQLite runs, with its thread."""
+    connect, seen = sqlite3.connect, []
+
+    def traced(*args, **kwargs):
+        connection = connect(*args, **kwargs)
+        connection.set_trace_callback(lambda text: seen.append((text, threading.get_ident())))
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    return seen
 
 
 def names(thing):
@@ -106,17 +121,7 @@ async def test_the_loop_and_other_writes_run_on_while_a_file_read_blocks(astore)
 
 
 @pytest.mark.sqlite_only
-async def test_no_statement_runs_in_the_loops_thread(url, tmp_path, monkeypatch):
-    import sqlite3
-
-    connect, threads = sqlite3.connect, set()
-
-    def traced(*args, **kwargs):
-        connection = connect(*args, **kwargs)
-        connection.set_trace_callback(lambda _: threads.add(threading.get_ident()))
-        return connection
-
-    monkeypatch.setattr(sqlite3, "connect", traced)
+async def test_no_statement_runs_in_the_loops_thread(url, tmp_path, statements):
     async with AsyncStore(url) as store:
         async with store.batch():
             output = await store.outputs.record("c", "x" * 50_000, tool="t", key="k")
@@ -138,8 +143,8 @@ async def test_no_statement_runs_in_the_loops_thread(url, tmp_path, monkeypatch)
         await store.backup(tmp_path / "copy.db")
         for call in (store.tick, store.next_due, store.stats, store.compact, store.audit.verify):
             await call()
-    assert threads
-    assert threading.get_ident() not in threads
+    assert statements
+    assert [text for text, thread in statements if thread == threading.get_ident()] == []
 
 
 @pytest.mark.postgres_only
@@ -149,21 +154,11 @@ async def test_concurrent_tasks_share_commits_in_postgresql(astore, url):
 
 
 @pytest.mark.sqlite_only
-async def test_concurrent_tasks_share_commits_in_sqlite(url, monkeypatch):
-    import sqlite3
-
-    connect, statements = sqlite3.connect, []
-
-    def traced(*args, **kwargs):
-        connection = connect(*args, **kwargs)
-        connection.set_trace_callback(statements.append)
-        return connection
-
-    monkeypatch.setattr(sqlite3, "connect", traced)
+async def test_concurrent_tasks_share_commits_in_sqlite(url, statements):
     async with AsyncStore(url, scheduler=False) as store:
         statements.clear()
         await asyncio.gather(*[store.messages.append(f"c{n}", "user", "hi") for n in range(100)])
-        assert statements.count("COMMIT") == 1
+        assert [text for text, _ in statements].count("COMMIT") == 1
 
 
 async def test_a_write_that_fails_spares_those_that_share_its_commit(astore):

@@ -1,7 +1,10 @@
 """The examples, started as their readers start them."""
 
 import json
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
+
+import pytest
 
 from tests.servers import free_port
 from tests.support import ROOT
@@ -52,6 +55,9 @@ def test_the_short_backend_survives_a_double_send_a_deploy_and_a_refresh(tmp_pat
     with serving(*command, cwd=tmp_path) as old:
         first, second = send(text, "1"), send("queued behind", "2")
         assert send(text, "1") == first
+        with pytest.raises(HTTPError, match="409") as refused:
+            send("other text", "1")
+        refused.value.close()
         with call(f"{url}/answers/{first}") as response:
             seen = next(events(response))
             old.terminate()

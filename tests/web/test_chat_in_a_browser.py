@@ -82,9 +82,11 @@ def test_a_double_send_and_a_reload_in_mid_answer_give_one_exact_answer(server, 
 def test_a_killed_worker_restarts_the_answer_once_without_doubling(server, chat):
     name = ask(chat)
     (claim,) = [e for e in server.store.audit.replay(name) if e.topic == "ebb.submission.claimed"]
-    pid = int(claim.data["owner"].rpartition(":")[2])
-    assert os.getpgid(pid) == server.pid
-    os.kill(pid, signal.SIGKILL)
+    # The process that holds the connection goes too, so that EventSource has to resume.
+    sender = server.gate.with_name("sender").read_text()
+    for pid in {int(claim.data["owner"].rpartition(":")[2]), int(sender)}:
+        assert os.getpgid(pid) == server.pid
+        os.kill(pid, signal.SIGKILL)
     chat.get_by_text("Restarted: attempt 2").wait_for(timeout=60_000)
     server.gate.touch()
     chat.wait_for_selector("[data-state=completed]")
