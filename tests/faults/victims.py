@@ -1,0 +1,140 @@
+"""The processes that the soak kills. Each works until then, and notes what was acknowledged."""
+
+import io
+import json
+import os
+import threading
+from contextlib import contextmanager
+from datetime import timedelta
+from hashlib import sha256
+from itertools import count
+
+from ebbstore import Attachment, Worker
+
+BATCH_SIZE = 4
+SHARED = b"an attachment that many submissions share" * 100
+
+
+class Victim:
+    def __init__(self, store, journal, busy, random, name):
+        """`busy[0]` is 1 while the operation that is to be interrupted runs."""
+        self.store = store
+        self._journal = os.open(journal, os.O_WRONLY | os.O_APPEND)
+        self._busy = busy
+        self._random = random
+        self._names = (f"{name}-{number}" for number in count())
+
+    def note(self, *fact):
+        # A kill can cut a write short, so each note starts its own line.
+        os.write(self._journal, b"\n" + json.dumps(fact).encode())
+
+    @contextmanager
+    def operation(self):
+        self._busy[0] = 1
+        yield
+        self._busy[0] = 0
+
+    def _value(self):
+        """Mostly small, and now and then large enough to be staged over several commits."""
+        size = self._random.choices([10, 5000, 40_000, 600_000, 2_500_000], [12, 12, 12, 3, 1])[0]
+        return self._random.randbytes(size)
+
+    def _record(self, conversation, value, hours=3):
+        keep = timedelta(hours=hours)
+        return self.store.outputs.record(conversation, io.BytesIO(value), tool="t", keep=keep)
+
+    def _note_value(self, conversation, ref, value):
+        deadline = ref.expires_at and ref.expires_at.timestamp()
+        self.note("value", conversation, ref.id, sha256(value).hexdigest(), deadline)
+
+    def _output(self, conversation, value, hours=3):
+        self._note_value(conversation, self._record(conversation, value, hours).ref, value)
+
+    def _batch(self, conversation, value):
+        self.note("batch", conversation)
+        values = [value + bytes([number]) for number in range(BATCH_SIZE)]
+        with self.store.batch():
+            outputs = [self._record(conversation, value) for value in values]
+        for output, value in zip(outputs, values, strict=True):
+            self._note_value(conversation, output.ref, value)
+
+    def _stream(self, conversation, value, start=None):
+        chunks = [value[n : n + 4].hex() for n in range(3)]
+        with start() if start else self.store.streams.start(conversation) as writer:
+            for sent, chunk in enumerate(chunks, 1):
+                writer.append(chunk)
+                writer.flush()
+                self.note("text", conversation, writer.id, "".join(chunks[:sent]))
+        self.note("ended", conversation, writer.id)
+
+    def _write(self):
+        value = self._value()
+        write = self._random.choice([self._output, self._stream, self._batch])
+        write(next(self._names), value[:600_000] if write == self._batch else value)
+
+    def writer(self):
+        def beside():
+            while True:
+                self._output(next(self._names), os.urandom(100))
+
+        if self._random.random() < 0.5:  # a second thread makes the commits shared ones
+            threading.Thread(target=beside, daemon=True).start()
+        while True:
+            with self.operation():
+                self._write()
+
+    def worker(self):
+        def handle(attempt):
+            conversation, value = attempt.submission.conversation, os.urandom(5000)
+            self.note("claimed", conversation, attempt.submission.id, attempt.number)
+            attempt.join()
+            self._note_value(conversation, attempt.record(value, tool="t").ref, value)
+            self._stream(conversation, value, attempt.stream)
+
+        with Worker(self.store, handle, concurrency=2):
+            while True:
+                admitted = [self._admit(name) for name in ("chat", "chat", "other chat")]
+                with self.operation():
+                    for submission in admitted:
+                        state = self.store.submissions.wait(submission.id).state
+                        self.note("settled", submission.conversation, submission.id, state)
+
+    def _admit(self, conversation):
+        submission = self.store.submissions.admit(
+            conversation,
+            "go",
+            attachments=[Attachment(SHARED)],
+            max_attempts=1000,
+            timeout=timedelta(days=365),
+        )
+        self.note("admitted", conversation, submission.id)
+        self._note_value(conversation, submission.attachments[0], SHARED)
+        return submission
+
+    def tick(self):
+        while True:
+            for _ in range(4):
+                self._output(next(self._names), self._random.randbytes(100_000), hours=0)
+            with self.operation():
+                self.store.tick()
+
+    def erasure(self):
+        while True:
+            conversation, secret = next(self._names), os.urandom(16).hex()
+            self.store.messages.append(conversation, "user", secret)
+            for value in (SHARED, secret.encode() + self._value(), os.urandom(100_000)):
+                self._output(conversation, value)
+            self._output("neighbour", SHARED)
+            self.note("erasing", conversation, secret, 4)
+            with self.operation():
+                self.store.conversations.erase(conversation)
+            self.note("erased", conversation)
+
+    def rebuild(self):
+        while True:
+            self._write()
+            with self.operation():
+                self.store.audit.rebuild()
+
+
+KINDS = ["writer", "worker", "tick", "erasure", "rebuild"]

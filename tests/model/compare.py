@@ -1,0 +1,95 @@
+"""Everything that a store can be asked, held against the model's answer."""
+
+from hashlib import sha256
+
+import pytest
+
+from ebbstore import StreamExpired, ValueExpired
+from tests.model.model import encoded
+
+
+def compare(store, model):
+    listed = [(c.id, c.unsettled, c.pinned) for c in store.conversations.list()]
+    assert listed == [(c, len(model.line(c)), c in model.pinned) for c in model.conversations]
+    for conversation in (*model.conversations, *model.erased):
+        _timeline(store, model, conversation)
+    for entry in model.entries.values():
+        refs = _RECORDS[entry.kind](store, model, entry)
+        for ref, share in zip(refs, entry.shares, strict=True):
+            _value(store, model, ref, share)
+    _queue(store, model)
+    _totals(store, model)
+
+
+def _timeline(store, model, conversation):
+    found = store.conversations.timeline(conversation, limit=1000, full=True, budget=None)
+    expected = model.where(conversation=conversation, retracted=False)
+    assert [(e.id, e.kind, e.tool or e.role) for e in found if e.kind in ("output", "message")] == [
+        (e.id, e.kind, e.label) for e in expected if e.label
+    ]
+    assert [e.id for e in found] == [e.id for e in expected]
+    for line, entry in zip(found, expected, strict=True):
+        expired = bool(entry.shares) and model.is_expired(entry.shares[0])
+        assert line.expired == expired
+        assert line.value == (entry.shares[0].value if entry.shares and not expired else None)
+
+
+def _value(store, model, ref, share):
+    assert ref.sha256 == sha256(encoded(share.value)).hexdigest()
+    assert ref.expires_at == share.deadline
+    if model.is_expired(share):
+        with pytest.raises(ValueExpired):
+            store.values.read(ref)
+        assert ref.matches(share.value)
+    elif share.in_sidecar:
+        assert store.values.read(ref) == share.value
+
+
+def _submission(store, model, entry):
+    found = store.submissions.get(entry.id)
+    assert (found.state, found.attempts) == (entry.state, entry.attempts)
+    assert (found.joined_to, found.lease_until) == (entry.host, entry.lease_until)
+    if entry.state == "running":
+        assert (found.deadline, found.stream_id) == (entry.deadline, entry.stream)
+    return [found.message, *found.attachments]
+
+
+def _stream(store, model, entry):
+    found = store.streams.get(entry.id)
+    assert (found.state, found.chunk_count) == (entry.state, len(entry.chunks))
+    if model.chunks_expired(entry):
+        with pytest.raises(StreamExpired):
+            list(store.streams.read(entry.id))
+    else:
+        read = store.streams.read if entry.state == "streaming" else store.streams.follow
+        assert [(c.seq, c.data) for c in read(entry.id)] == list(enumerate(entry.chunks))
+    return [found.message] if found.message else []
+
+
+_RECORDS = {
+    "output": lambda store, model, entry: [store.outputs.get(entry.id).ref],
+    "message": lambda store, model, entry: [store.messages.get(entry.id).ref],
+    "submission": _submission,
+    "stream": _stream,
+}
+
+
+def _queue(store, model):
+    for listing, expected in (
+        (store.submissions.runnable, model.runnable()),
+        (store.submissions.running, model.where(state="running")),
+        (store.submissions.expired, model.lapsed()),
+        (store.submissions.unready, []),
+    ):
+        assert [s.id for s in listing()] == [s.id for s in expected], listing.__name__
+
+
+def _totals(store, model):
+    stats, sidecars = store.stats(), model.sidecars()
+    assert (stats.values, stats.value_bytes) == (len(sidecars), sum(map(len, sidecars)))
+    assert (stats.pending_bytes, stats.spooled_bytes) == (0, 0)
+    assert bool(stats.chunk_bytes) == any(e.chunks and e.chunks_due for e in model.where())
+    if model.where(state="streaming"):  # the tick may look at a live stream early
+        assert store.next_due() <= model.next_due()
+    else:
+        assert store.next_due() == model.next_due()

@@ -1,0 +1,370 @@
+"""Takes a store and the model through the same steps. `pick` makes every choice."""
+
+import copy
+import io
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from datetime import timedelta
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from ebbstore import Attachment, EbbstoreError, Limits, NotFound, Retention, Store
+from tests.model.compare import compare
+from tests.model.model import QUEUED_LIMIT, Model, Refused
+from tests.support import START, drain, sql
+
+MINUTE, HOUR, DAY = timedelta(minutes=1), timedelta(hours=1), timedelta(days=1)
+# Few, so that owners often share one, across kinds too.
+LARGE = "a" * 32769
+VALUES = [LARGE, "hello", LARGE.encode(), {"rows": ["é" * 3] * 4000}, "b" * 32768, LARGE, b"", [1]]
+FILES = [(), (LARGE.encode(),), (), (b"png", b"png"), (b"png", LARGE.encode())]
+CHUNKS = [[LARGE], ["to", "", "ken"], ["🙂"]]
+KEYS = [None, None, None, "k"]
+RETENTIONS = [
+    Retention(outputs=HOUR, attachments=20 * MINUTE),
+    Retention(),
+    Retention(outputs=5 * MINUTE, attachments=timedelta(0), abandoned_streams=2 * MINUTE),
+]
+# How often each step is taken, against the others of its family.
+FAMILIES = {
+    "writing": {"record": 3, "admit": 6, "batch": 3, "retract": 1},
+    "working": {"claim": 4, "attempt_record": 2, "attempt_stream": 2, "join": 2, "renew": 1},
+    "ending": {"outcome": 4, "abort": 2, "abort_all": 1, "reconcile": 4},
+    "streaming": {"start_stream": 1, "append": 4, "end_stream": 1},
+    "waiting": {"advance": 7, "tick": 4},
+    "managing": {"pin": 3, "fork": 2, "erase": 1},
+    "maintaining": {"reopen": 1, "rebuild": 1, "backup": 1, "compact": 1, "recall": 1},
+}
+
+
+class Step(NamedTuple):
+    act: Callable  # on the store
+    predict: Callable  # on the model, given what the store returned, or None if it refused
+
+
+class _Abandoned(Exception):
+    pass
+
+
+def _handle(attempt):
+    return attempt and (attempt.submission.id, attempt.number)
+
+
+class Walk:
+    def __init__(self, url, bucket, pick):
+        self.pick = pick
+        self.folder = Path(tempfile.mkdtemp(prefix="ebb-model-"))
+        self.url = url or str(self.folder / "store.db")
+        self.values = (self.folder / "bucket").as_uri() if bucket else None
+        self.model = Model(START)
+        self.refusals = Counter()
+        self.names = ["a", "b"]
+        self.serial = count()
+        self.seal = self.store = None
+        self.past = []
+        self.reopen()
+
+    def step(self, family):
+        steps = [name for name, weight in FAMILIES[family].items() for _ in range(weight)]
+        if step := getattr(self, self.pick(steps))():
+            self._take(step)
+
+    def check(self):
+        compare(self.store, self.model)
+        verified = self.store.audit.verify(self.seal)
+        assert verified.problems == ()
+        self.seal = verified.seal
+        for name in self.model.conversations:
+            submissions = self.model.where(conversation=name, kind="submission")
+            self.past.append((name, verified.events, [(s.id, s.state) for s in submissions]))
+
+    def check_nothing_remains(self):
+        for name in self.model.conversations:
+            self.store.conversations.unpin(name)
+            self.store.conversations.erase(name)
+        for table in ("blobs", "parts", "segments"):
+            assert sql(self.url, f"SELECT count(*) FROM {table}") == [(0,)], table
+        assert list(self.folder.glob("bucket/*/*")) == []
+
+    def close(self):
+        self.store.close()
+        shutil.rmtree(self.folder)
+
+    def _take(self, step):
+        try:
+            result = step.act()
+        except EbbstoreError as error:
+            with pytest.raises(Refused) as expected:
+                step.predict(self.model, None)
+            assert isinstance(error, expected.value.args)
+            self.refusals[expected.value.args[0].__name__] += 1
+        else:
+            step.predict(self.model, result)
+
+    def _name(self):
+        return self.pick(self.names[::-1][:3] * 3 + self.names)
+
+    def _likely(self, everything, is_live):
+        """Mostly a live one, because steps on dead ones lead nowhere."""
+        live = [one for one in everything if is_live(one)]
+        return self.pick(live * 6 + everything[-2:]) if everything else None
+
+    def _attempt(self):
+        def owns(attempt):
+            return self.model.where(
+                id=attempt.submission.id, attempts=attempt.number, state="running"
+            )
+
+        if not any(map(owns, self.attempts)):
+            self.claim()
+        return self._likely(self.attempts, owns)
+
+    def _writer(self):
+        return self._likely(self.writers, lambda w: self.model.where(id=w.id, state="streaming"))
+
+    def _adding(self, act, *args, **fields):
+        stand_in = f"refused {next(self.serial)}"
+
+        def predict(model, record):
+            first = model.add(record.id if record else stand_in, *args, **fields)
+            assert record is None or record.id == first
+
+        return Step(act, predict)
+
+    # Steps that may be part of a batch
+
+    def record(self, attempt=None):
+        name = attempt.submission.conversation if attempt else self._name()
+        value, key = self.pick(VALUES), self.pick(KEYS)
+        kind, keep = self.pick([("output", None), ("output", MINUTE), ("message", None)])
+
+        def act():
+            given = io.BytesIO(value) if isinstance(value, bytes) else value
+            if kind == "message" and attempt:
+                return attempt.append("x", given, key=key)
+            if kind == "message":
+                return self.store.messages.append(name, "x", given, key=key)
+            if attempt:
+                return attempt.record(given, tool="x", key=key, keep=keep)
+            return self.store.outputs.record(name, given, tool="x", key=key, keep=keep)
+
+        fields = {"label": "x", "key": key, "keep": keep, "attempt": _handle(attempt)}
+        return self._adding(act, name, kind, [value], **fields)
+
+    def attempt_record(self):
+        return self.record(self._attempt())
+
+    def admit(self):
+        name, message, files = self._name(), self.pick(VALUES[:2]), self.pick(FILES)
+        options = {
+            "key": self.pick(KEYS),
+            "max_attempts": self.pick([3, 2, 1]),
+            "timeout": self.pick([DAY, 5 * MINUTE]),
+        }
+
+        def act():
+            attachments = list(map(Attachment, files))
+            return self.store.submissions.admit(name, message, attachments=attachments, **options)
+
+        return self._adding(act, name, "submission", [message, *files], state="queued", **options)
+
+    def outcome(self):
+        if not (attempt := self._attempt()):
+            return None
+        handle, delay = _handle(attempt), self.pick([None, MINUTE])
+        steps = {
+            "requeue": Step(lambda: attempt.requeue(delay), lambda m, _: m.requeue(handle, delay)),
+            "complete": Step(attempt.complete, lambda m, _: m.complete(handle)),
+            "fail": Step(lambda: attempt.fail("no"), lambda m, _: m.fail(handle)),
+        }
+        return steps[self.pick(list(steps))]
+
+    def abort(self):
+        submissions = self.model.where(kind="submission")
+        if not (one := self._likely(submissions, lambda s: s.state in ("running", "joined"))):
+            return None
+        return Step(lambda: self.store.submissions.abort(one.id), lambda m, _: m.abort(one.id))
+
+    def abort_all(self):
+        name = self._name()
+        return Step(lambda: self.store.conversations.abort(name), lambda m, _: m.abort_all(name))
+
+    def retract(self):
+        if not self.model.entries:
+            return None
+        entry, attempt = self.pick(self.model.where()), self.pick([None, *self.attempts[-1:]])
+        if attempt:
+            return Step(
+                lambda: attempt.retract(entry.id),
+                lambda m, _: m.retract(attempt.submission.conversation, entry.id, _handle(attempt)),
+            )
+        return Step(
+            lambda: self.store.conversations.retract(entry.conversation, entry.id),
+            lambda m, _: m.retract(entry.conversation, entry.id),
+        )
+
+    def pin(self):
+        name = self.pick([*sorted(self.model.pinned), self._name()])
+        pinned = self.pick([name not in self.model.pinned] * 3 + [name in self.model.pinned])
+        call = self.store.conversations.pin if pinned else self.store.conversations.unpin
+        return Step(lambda: call(name), lambda m, _: m.pin(name, pinned))
+
+    def batch(self):
+        names = ["record", "admit", "attempt_record", "outcome", "abort", "retract", "pin"]
+        steps = [getattr(self, self.pick(names))() for _ in range(self.pick([2, 3]))]
+        steps, abandon = list(filter(None, steps)), self.pick([False, False, False, True])
+        try:
+            with self.store.batch():
+                results = [step.act() for step in steps]
+                if abandon:
+                    raise _Abandoned
+        except _Abandoned:
+            self.refusals["abandoned batch"] += 1
+        except EbbstoreError:
+            trial = copy.deepcopy(self.model)
+            with pytest.raises(Refused):
+                for step in steps:
+                    step.predict(trial, None)
+            self.refusals["batch"] += 1
+        else:
+            for step, result in zip(steps, results, strict=True):
+                step.predict(self.model, result)
+
+    # Steps that act at once
+
+    def claim(self):
+        lease = self.pick([MINUTE / 2, 10 * MINUTE])
+        attempt = self.store.submissions.claim("worker", lease=lease)
+        assert _handle(attempt) == self.model.claim(lease)
+        if attempt:
+            guests = self.model.where(host=attempt.submission.id)
+            assert [guest.id for guest in attempt.joined] == [guest.id for guest in guests]
+            self.attempts.append(attempt)
+
+    def renew(self):
+        def predict(model, _):
+            assert model.renew(_handle(attempt)) == attempt.abort_requested
+
+        return (attempt := self._attempt()) and Step(attempt.renew, predict)
+
+    def join(self):
+        def predict(model, guests):
+            assert model.join(_handle(attempt)) == [guest.id for guest in guests]
+
+        return (attempt := self._attempt()) and Step(attempt.join, predict)
+
+    def reconcile(self):
+        report, states = self.store.submissions.reconcile(), Counter(self.model.reconcile())
+        assert (report.requeued, report.failed, report.aborted, report.errors) == (
+            *(states[state] for state in ("queued", "failed", "aborted")),
+            0,
+        )
+
+    def start_stream(self, attempt=None):
+        name = attempt.submission.conversation if attempt else self._name()
+
+        def predict(model, writer):
+            model.start_stream(writer and writer.id, name, _handle(attempt))
+            self.writers.append(writer)
+            if self.pick([True, True, False]):
+                self._take(self.append(writer))
+
+        return Step(attempt.stream if attempt else lambda: self.store.streams.start(name), predict)
+
+    def attempt_stream(self):
+        return self.start_stream(self._attempt())
+
+    def append(self, writer=None):
+        writer, chunks = writer or self._writer(), self.pick(CHUNKS)
+
+        def act():
+            for chunk in chunks:
+                writer.append(chunk)
+            writer.flush()
+
+        return writer and Step(act, lambda m, _: m.append(writer.id, chunks))
+
+    def end_stream(self):
+        writer = self._writer()
+        state, message = self.pick([("failed", None), ("completed", None), ("completed", LARGE)])
+        return writer and Step(
+            lambda: writer.fail("no") if state == "failed" else writer.complete(message),
+            lambda m, _: m.end_stream(writer.id, state, message),
+        )
+
+    def advance(self):
+        """To the very instant of a deadline, or to the one before."""
+        moments = self.model.moments() or [self.model.now + HOUR]
+        moment = self.pick(moments[:2] * 2 + moments[:6])
+        self.model.now = moment - self.pick([0, 0, 0, 1]) * timedelta.resolution
+
+    def tick(self):
+        assert drain(self.store) == self.model.tick()
+
+    def fork(self):
+        source, target = self._name(), self.pick([f"fork {next(self.serial)}"] * 4 + self.names[:2])
+        last = self.pick([None, *self.store.conversations.timeline(source)[-2:]])
+
+        def predict(model, _):
+            ids = [entry.id for entry in self.store.conversations.timeline(target, limit=1000)]
+            model.fork(source, target, last and last.id, ids)
+            self.names.insert(self.pick([0, len(self.names)]), target)
+
+        until = last and last.position
+        return Step(lambda: self.store.conversations.fork(source, target, until=until), predict)
+
+    def erase(self):
+        name = self.pick(self.names)
+        lines = self.store.conversations.timeline(name)
+
+        def predict(model, receipt):
+            before = model.sidecars()
+            model.erase(name)
+            assert receipt.values == len(before - model.sidecars())
+            assert list(self.store.audit.replay(name)) in ([], self._erasure(receipt))
+            for ref in (line.ref for line in lines if line.ref):
+                with pytest.raises(NotFound):
+                    self.store.values.read(ref)
+            self.names.remove(name)
+            self.names = [name, *self.names, f"new {next(self.serial)}"]
+
+        return Step(lambda: self.store.conversations.erase(name), predict)
+
+    def _erasure(self, receipt):
+        return list(self.store.audit.replay(after=receipt.position - 1, until=receipt.position))
+
+    def reopen(self):
+        """With other settings, as after a deploy. Attempts and writers die with their store."""
+        if self.store:
+            self.store.close()
+        self.model.retention = self.pick(RETENTIONS)
+        self.attempts, self.writers = [], []
+        self.store = self._open(self.url, values=self.values, retention=self.model.retention)
+
+    def _open(self, url, **options):
+        limits = Limits(queued=QUEUED_LIMIT)
+        return Store(url, limits=limits, clock=lambda: self.model.now, scheduler=False, **options)
+
+    def rebuild(self):
+        self.store.audit.rebuild()
+
+    def compact(self):
+        self.store.compact()
+
+    def backup(self):
+        path = self.folder / f"backup {next(self.serial)}"
+        self.store.backup(path)
+        with self._open(path, read_only=True) as copied:
+            compare(copied, self.model)
+            assert copied.audit.verify(self.seal).problems == ()
+
+    def recall(self):
+        if past := [one for one in self.past if one[0] not in self.model.erased]:
+            name, position, submissions = self.pick(past)
+            then = self.store.audit.state_at(name, position)
+            assert [(s.id, s.state) for s in then.submissions] == submissions
