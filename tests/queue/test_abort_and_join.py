@@ -89,6 +89,16 @@ def test_at_most_a_hundred_join_and_the_rest_run_afterwards(store):
     assert ids(store.submissions.runnable()) == [behind[100]]
 
 
+def test_a_host_that_is_past_its_deadline_takes_in_no_more(store, clock):
+    admit(store, "chat")
+    attempt = store.submissions.claim("worker")
+    clock.advance(hours=1)
+    fresh = admit(store, "chat")
+    assert attempt.join() == []
+    lapse(store, clock)
+    assert ids(store.submissions.runnable()) == fresh
+
+
 def test_follow_ups_stay_with_their_host_through_retries_and_a_rebuild(store, clock):
     host, guest = admit(store, "chat", "chat", max_attempts=3)
     attempt = store.submissions.claim("worker")

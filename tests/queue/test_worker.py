@@ -10,7 +10,7 @@ from ebbstore import Conflict, InvalidInput, ReadOnly, Worker
 from tests.plans import Probe
 from tests.queue.steps import PATIENCE, admit, states, together
 from tests.servers import eventually
-from tests.support import python, raw
+from tests.support import python, raw, sql
 
 
 def settled(store, submissions):
@@ -84,6 +84,21 @@ def test_an_idle_worker_takes_no_write_lock_and_seldom_reads(url, open_store):
                 return "BEGIN IMMEDIATE" not in work.statements and reads < 12
 
             eventually(idles, 15)
+
+
+@pytest.mark.sqlite_only
+def test_a_damaged_submission_does_not_make_the_worker_spin(store, url, caplog):
+    sql(url, "UPDATE events SET content = ? WHERE aggregate = ?", b"junk", *admit(store, "bad"))
+    with Worker(store, lambda attempt: None):
+        eventually(lambda: caplog.records)
+
+        def calm():
+            caplog.clear()
+            time.sleep(0.5)
+            return len(caplog.records) <= 1
+
+        eventually(calm, 10)
+        assert settled(store, admit(store, "good"))[0].state == "completed"
 
 
 def test_a_stopping_worker_claims_no_more_and_lets_running_work_finish(store):

@@ -154,15 +154,22 @@ def test_a_pause_leaves_no_chunk_unsaved(open_store):
 @pytest.mark.sqlite_only
 def test_a_producer_that_is_preempted_still_has_its_chunk_flushed(store):
     def preempt(frame, event, _):
-        if event == "return" and frame.f_code is threading.Event.set.__code__:
+        """Makes the flusher clear its alarm just after the producer has set it."""
+        if (event, frame.f_code) == ("call", threading.Event.clear.__code__):
             time.sleep(0.1)
+        elif (event, frame.f_code) == ("return", threading.Event.set.__code__):
+            time.sleep(0.2)
 
-    writer = emit(store.streams.start("chat"), "first")
-    sys.setprofile(preempt)
+    writer = store.streams.start("chat")
+    threading.setprofile(preempt)
     try:
+        writer.append("first")
+        eventually(lambda: stored(store, writer))
+        sys.setprofile(preempt)
         writer.append("second")
     finally:
         sys.setprofile(None)
+        threading.setprofile(None)
     eventually(lambda: stored(store, writer) == ["first", "second"], 10)
 
 
