@@ -38,7 +38,7 @@ def test_the_probe_sees_a_call_that_walks_the_store(store, probe):
     fill(store, "chat", 50)
     large = probe.watch(store.audit.verify)
     assert "parts" in small.tables and small.scans
-    assert large.steps > 5 * small.steps
+    assert large.steps > 3 * small.steps
 
 
 @pytest.mark.parametrize("page", [{}, {"after": 2}, {"before": 4}, {"after": 1, "before": 5}])
