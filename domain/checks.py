@@ -3,16 +3,21 @@
 import json
 import re
 from datetime import UTC, datetime, timedelta
+from typing import TypeVar
 
 from ebbstore.domain.errors import InvalidInput, LimitExceeded, NotFound
 from ebbstore.domain.refs import Meta
-from ebbstore.domain.text import compact_json, to_bytes, well_formed
+from ebbstore.domain.text import compact_json, least_json_size, to_bytes, well_formed
+
+F = TypeVar("F")
 
 MAX_NAME = 256
 MAX_META = 4096
 # Longer durations are cut to this, so that every deadline is a valid datetime.
 LONGEST = timedelta(days=365_000)
 _LARGEST = 2**62
+# The other surrogates are how Python spells a file name that is not UTF-8.
+_NOT_IN_A_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 _ID = re.compile(r"[0-9a-f]{32}")
 
 
@@ -53,9 +58,8 @@ def meta(value: object) -> Meta | None:
         return None
     if not isinstance(value, dict):
         raise wrong_type("meta", "a dict", value)
-    size = len(to_bytes(compact_json(value)))
-    if size > MAX_META:
-        raise LimitExceeded(f"meta is {size} bytes as JSON; the limit is {MAX_META}.")
+    if least_json_size(value) > MAX_META or len(to_bytes(compact_json(value))) > MAX_META:
+        raise LimitExceeded(f"meta is over {MAX_META} bytes as JSON. Put large data in a value.")
     copy: Meta = json.loads(json.dumps(value))
     return copy
 
@@ -96,9 +100,21 @@ def path(value: object, what: str) -> str:
     text = value.__fspath__() if hasattr(value, "__fspath__") else value
     if not isinstance(text, str):
         raise wrong_type(what, "a path or a str", value)
-    if not text or "\0" in text:
-        raise InvalidInput(f"{what} must not be empty or hold a NUL.")
+    if not text or _NOT_IN_A_PATH.search(text):
+        raise InvalidInput(f"{what} must not be empty, or hold a NUL or a lone surrogate.")
     return text
+
+
+def flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise wrong_type(what, "True or False", value)
+    return value
+
+
+def function(value: F, what: str) -> F:
+    if not callable(value):
+        raise wrong_type(what, "a function", value)
+    return value
 
 
 def count(value: object, what: str, least: int = 0) -> int:

@@ -45,7 +45,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            checks.count(getattr(self, field.name), f"Limits.{field.name}")
+            vars(self)[field.name] = checks.count(getattr(self, field.name), f"Limits.{field.name}")
 
     def exceeded(self, name: str) -> LimitExceeded:
         subject = {

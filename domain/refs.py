@@ -1,20 +1,24 @@
 """Values, and the refs that stand for them in events."""
 
 import hashlib
+import inspect
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from io import IOBase
 from typing import Any, Literal, Protocol, TypeAlias
 
 import xxhash
 
 from ebbstore.domain.errors import InvalidInput
 from ebbstore.domain.text import (
+    CONTAINERS,
     EDGE_BYTES,
     INLINE_BYTES,
     abridge,
     compact_json,
+    least_json_size,
     to_bytes,
     to_text,
     well_formed,
@@ -65,9 +69,13 @@ class Ref:
 
     def matches(self, value: ValueInput) -> bool:
         """Was this the value? Still answers after expiry."""
+        if least_size(value) > self.size:
+            return False
         kind, source = serialise(value)
-        digest = hashlib.sha256()
+        digest, left = hashlib.sha256(), self.size
         for piece in pieces(source):
+            if (left := left - len(piece)) < 0:
+                return False
             digest.update(piece)
         return kind == self.kind and digest.hexdigest() == self.sha256
 
@@ -86,15 +94,27 @@ def is_inline(kind: Kind, size: int) -> bool:
     return size <= INLINE_BYTES and kind != "bytes"
 
 
+def least_size(value: object) -> int:
+    """A lower bound on a value's size that copies nothing. It also refuses JSON that is too deep."""
+    data = value.data if isinstance(value, Attachment) else value
+    if isinstance(data, str | bytes | bytearray | memoryview):
+        return len(data)
+    return least_json_size(data) if isinstance(data, CONTAINERS) else 0
+
+
 def serialise(value: object) -> tuple[Kind, bytes | Readable]:
     if isinstance(value, str):
         return "text", to_bytes(value)
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, CONTAINERS):
         return "json", to_bytes(compact_json(value))
     data: Any = value.data if isinstance(value, Attachment) else value
     if isinstance(data, bytes | bytearray | memoryview):
         return "bytes", bytes(data)
-    if hasattr(data, "read"):
+    if callable(getattr(data, "read", None)):
+        if inspect.iscoroutinefunction(data.read):
+            raise InvalidInput("This file's read is async. Give the file in it, as in upload.file.")
+        if getattr(data, "closed", False) or (isinstance(data, IOBase) and not data.readable()):
+            raise InvalidInput("The file is closed, or not open for reading.")
         return "bytes", data
     wanted = "A value must be a str, a dict, a list," if data is value else "An attachment must be"
     raise InvalidInput(f"{wanted} bytes or a binary file, not {type(data).__name__}.")

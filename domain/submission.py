@@ -79,6 +79,10 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
             raise Conflict(f"An attempt has one stream, and this one's is {self.stream_id}.")
         self._happen(events.SubmissionStreamed, now, stream_id=stream_id)
 
+    def takes_guests(self, now: datetime) -> bool:
+        """A new follow-up must not share an abort or a timeout that came before it."""
+        return not self.abort_at and not (self.deadline and self.deadline <= now)
+
     def join(self, now: datetime, host: "Submission") -> None:
         self._happen(events.SubmissionJoined, now, host=host.id, host_entry=host.origin.entry)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import chain
 from typing import Any
 
 from ebbstore.domain.errors import InvalidInput, LimitExceeded
@@ -13,7 +14,7 @@ MAX_NESTING = 200
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTINUATION = bytes(range(0x80, 0xC0))
 _COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
-_CONTAINERS = (dict, list, tuple)
+CONTAINERS = (dict, list, tuple)
 
 
 def to_bytes(text: str) -> bytes:
@@ -30,30 +31,37 @@ def well_formed(text: str) -> str:
 
 def compact_json(value: object) -> str:
     """The one form in which JSON is measured, hashed and stored."""
-    too_deep = f"JSON may nest {MAX_NESTING} levels deep. Flatten it, or store it as text."
     try:
-        text = _COMPACT.encode(value)
-    except RecursionError:
-        raise LimitExceeded(too_deep) from None
-    except (TypeError, ValueError) as error:
+        return _COMPACT.encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
         raise InvalidInput(f"This cannot be stored as JSON: {error}.") from None
-    if text.count("[") + text.count("{") > MAX_NESTING and _nesting(value) > MAX_NESTING:
-        raise LimitExceeded(too_deep)
-    return text
 
 
-def _nesting(value: object) -> int:
-    level: list[Any] = [value]
-    depth = 0
-    while level:
-        depth += 1
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, _CONTAINERS)
-        ]
-    return depth
+def least_json_size(value: Any) -> int:
+    """A lower bound, found without encoding: what is small in memory may be vast as text."""
+    known: dict[int, tuple[int, int] | None] = {}
+
+    def measure(parent: Any, depth: int) -> tuple[int, int]:
+        """Its size, and how many levels it has."""
+        if id(parent) in known and known[id(parent)] is None:
+            raise InvalidInput("This cannot be stored as JSON: it contains itself.")
+        size, levels = known.setdefault(id(parent), None) or (0, 1)
+        if depth + levels > MAX_NESTING:
+            raise LimitExceeded(
+                f"JSON may nest {MAX_NESTING} levels deep. Flatten it, or store it as text."
+            )
+        if not size:
+            size = len(parent) + 1
+            for child in chain(parent, parent.values()) if isinstance(parent, dict) else parent:
+                if isinstance(child, str):
+                    size += len(child)
+                elif isinstance(child, CONTAINERS):
+                    inner, below = measure(child, depth + 1)
+                    size, levels = size + inner, max(levels, below + 1)
+            known[id(parent)] = size, levels
+        return size, levels
+
+    return measure(value, 0)[0]
 
 
 def abridge(head: bytes, tail: bytes, size: int) -> str:

@@ -47,6 +47,10 @@ class Database(ABC):
     def unwatch(self) -> None:  # noqa: B027
         """Nobody will call `changed` for a while."""
 
+    def damage(self) -> list[str]:
+        """What the database's own check finds wrong with its pages and indexes."""
+        return []
+
     def padding(self, size: int) -> bytes:
         """What to put before a part of this size, so that no stale copy of it can remain."""
         return b""

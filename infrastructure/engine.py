@@ -73,11 +73,11 @@ class Engine:
             raise checks.wrong_type("retention", "a Retention", retention)
         if not isinstance(limits, Limits):
             raise checks.wrong_type("limits", "a Limits", limits)
-        if clock is not None and not callable(clock):
-            raise checks.wrong_type("clock", "a function", clock)
+        if clock is not None:
+            checks.function(clock, "clock")
         self.retention = retention
         self.limits = limits
-        self.read_only = read_only
+        self.read_only = checks.flag(read_only, "read_only")
         self.opened = self.closed = False
         self.bucket = None if values is None else bucket.connect(values)
         self.database = _database(url, read_only)
@@ -89,7 +89,7 @@ class Engine:
         self._forks = _forks
         self._changing = threading.Lock()
         self._scheduler: Scheduler | None = None
-        if scheduler and not read_only:
+        if checks.flag(scheduler, "scheduler") and not read_only:
             tick, next_due = partial(expiry.tick, self), partial(expiry.next_due, self)
             self._scheduler = Scheduler(tick, next_due, self.now, 0.02 if clock else 1.0)
 

@@ -82,7 +82,14 @@ def last_position(sql: Sql) -> int:
 def stored_page(sql: Sql, after: int) -> list[Stored]:
     """Whole rows, blank ones too."""
     query = "SELECT * FROM events WHERE position > ? ORDER BY position LIMIT ?"
-    return list(map(Stored._make, sql.all(query, (after, PAGE))))
+    return list(map(Stored._make, _onward(sql.all(query, (after, PAGE)), 0, after)))
+
+
+def _onward(rows: list[Row], column: int, after: int) -> list[Row]:
+    """A damaged b-tree can give rows out of order, and a reader would then page for ever."""
+    if rows and not rows[-1][column] > after:
+        raise codec.unreadable(f"The page after position {after}")
+    return rows
 
 
 def checked(sql: Sql) -> Iterator[Stored]:
@@ -111,11 +118,12 @@ def page(
         where, params = "token = ? AND ", [token]
     if topics:
         where, params = f"{where}topic IN ({marks(topics)}) AND ", [*params, *topics]
-    return sql.all(
+    rows = sql.all(
         f"SELECT aggregate, version, topic, content, position FROM events WHERE {where}"
         "position > ? AND position <= ? AND blank = 0 ORDER BY position LIMIT ?",
         (*params, after, until, limit),
     )
+    return _onward(rows, 4, after)
 
 
 def history(

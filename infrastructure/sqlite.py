@@ -1,5 +1,6 @@
 """The store in a SQLite file."""
 
+import fcntl
 import os
 import sqlite3
 import threading
@@ -73,38 +74,46 @@ class SqliteDatabase(Database):
                 if self._read_only:
                     raise NotFound(f"There is no store at {self.name}. Check the path.")
                 self.path.touch(0o600)  # the WAL inherits this mode
-        if self.path.stat().st_size:
-            try:
-                with closing(Session(self.path, "immutable=1")) as session:
-                    self._format_of(session)
-            except EbbstoreError:
-                # This look takes no lock, so it may see a store half created or checkpointed.
-                if not lock_path(self.path).exists():
-                    raise
+        try:
+            self._look()
+        except EbbstoreError:
+            # With no lock, a look may see a store half created or half checkpointed.
+            if not lock_path(self.path).exists():
+                raise
+            with lock_path(self.path).open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH)
+                self._look(locked=True)
         if not os.access(self.path.parent, os.W_OK) or not os.access(self.path, os.W_OK):
             if not self._read_only:
                 raise StorageError(f"{self.name} cannot be written. Open it with read_only=True.")
             if not self._wal.exists() and not os.access(self.path.parent, os.W_OK):
                 self._options = "immutable=1"  # SQLite could not make its WAL index here
 
-    def _format_of(self, session: Session) -> int:
-        foreign = UnsupportedFormat(f"{self.name} is not an ebbstore file. Check the path.")
+    def _look(self, *, locked: bool = False) -> None:
+        if not self.path.stat().st_size:
+            return
         try:
-            application = session.pragma("application_id")
+            with closing(Session(self.path, "immutable=1")) as session:
+                if not (locked and _is_unmarked(session)):
+                    self._format_of(session)
         except StoreCorrupt as error:
             if getattr(error.__cause__, "sqlite_errorname", "") == "SQLITE_NOTADB":
-                raise foreign from None
-            raise
-        if application != APPLICATION_ID:
-            raise foreign
+                raise self._foreign() from None
+            if not locked:  # else a crash may have left the rest in a journal, which opening mends
+                raise
+
+    def _foreign(self) -> UnsupportedFormat:
+        return UnsupportedFormat(f"{self.name} is not an ebbstore file. Check the path.")
+
+    def _format_of(self, session: Session) -> int:
+        if session.pragma("application_id") != APPLICATION_ID:
+            raise self._foreign()
         version: int = session.pragma("user_version")
         schema.check_format(self.name, version)
         return version
 
     def _prepare(self, session: Session, values: str | None) -> None:
-        if not session.all("SELECT 1 FROM sqlite_master LIMIT 1") and (
-            session.pragma("application_id") == 0
-        ):
+        if _is_unmarked(session):
             # The file is marked as ours before the WAL could hide that from a look.
             self.path.chmod(0o600)
             session.script(
@@ -186,6 +195,10 @@ class SqliteDatabase(Database):
         )
         return self._data_version != before
 
+    def damage(self) -> list[str]:
+        rows = self.read(lambda sql: sql.all("PRAGMA integrity_check(20)"))
+        return [" ".join(line.split()) for (line,) in rows if line != "ok"]
+
     def padding(self, size: int) -> bytes:
         # A row whose length is just short of (least local + whole overflow pages) keeps only the
         # least local bytes in its b-tree page. See "Cell Payload Overflow" in SQLite's format.
@@ -226,3 +239,8 @@ class SqliteDatabase(Database):
 
     def close(self) -> None:
         self._pool.close()
+
+
+def _is_unmarked(session: Session) -> bool:
+    """Whether the file is empty, or its creation got no further than the header."""
+    return not session.pragma("application_id") and not session.all("SELECT 1 FROM sqlite_master")

@@ -3,13 +3,22 @@
 A few MiB wait in memory for the commit. Beyond that, parts are staged in short transactions.
 """
 
+import threading
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING
 
 from ebbstore.domain import checks
 from ebbstore.domain.errors import Conflict, LimitExceeded
-from ebbstore.domain.refs import PART_BYTES, Attachment, Measure, is_inline, pieces, serialise
+from ebbstore.domain.refs import (
+    PART_BYTES,
+    Attachment,
+    Measure,
+    is_inline,
+    least_size,
+    pieces,
+    serialise,
+)
 from ebbstore.domain.text import INLINE_BYTES
 from ebbstore.infrastructure import blobs, parts, sweeping
 from ebbstore.infrastructure.blobs import Prepared
@@ -30,6 +39,7 @@ def is_quick(value: object) -> bool:
 class Staging:
     def __init__(self, engine: "Engine") -> None:
         self.staged: list[str] = []
+        self.busy = threading.Lock()  # held by a thread that may still stage parts
         self._engine = engine
         self._holding: list[Prepared] = []
         self._held = self._stages = 0
@@ -42,7 +52,7 @@ class Staging:
         limit, name = limits.value, "value"
         if room is not None and room < limit:
             limit, name = room, "submission"
-        if isinstance(value, str | bytes) and len(value) > limit:
+        if least_size(value) > limit:
             raise limits.exceeded(name)
         kind, source = serialise(value)
         measure = Measure(kind)
@@ -74,8 +84,9 @@ class Staging:
 
     def discard(self) -> None:
         """Remove what was staged and not kept, or was replaced by it."""
-        if not self.staged:
-            return
+        with self.busy:
+            if not self.staged:
+                return
         if self._engine.write(lambda tx: blobs.abandon(tx, self.staged)):
             sweeping.sweep_database(self._engine, self._stages + 1)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -116,6 +117,13 @@ def claim(tx: Transaction, owner: str, lease: timedelta) -> Claim | bool:
     return after == 0
 
 
+def can_claim(sql: Sql, now: datetime) -> bool:
+    for snapshot in queue.listing(sql, "runnable", now, 0, 8):
+        with suppress(StoreCorrupt):  # a claim would skip it
+            return bool(restore(snapshot))
+    return False
+
+
 def change(
     tx: Transaction,
     fence: Fence,
@@ -137,8 +145,7 @@ def release(tx: Transaction, fence: Fence) -> None:
 
 def join(tx: Transaction, fence: Fence) -> Claim:
     host = owned(tx.sql, fence)
-    # A follow-up sent after an abort must not share it.
-    most = host.guests if host.abort_at else MAX_JOINED
+    most = MAX_JOINED if host.takes_guests(tx.now) else host.guests
     behind = map(restore, queue.line(tx.sql, host.origin.token, fence.entry, most))
     guests = list(takewhile(lambda guest: guest.state is not State.UNREADY, behind))
     for guest in guests[host.guests :]:

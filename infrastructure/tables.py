@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.projections.view import Row, Sql, marks
 
 
@@ -13,4 +14,7 @@ def pages(sql: Sql, table: str, key: Sequence[str], size: int = 512) -> Iterator
     while page:
         yield page
         following = f"SELECT * FROM {table} WHERE ({columns}) > ({marks(key)}) {order}"
-        page = sql.all(following, page[-1][: len(key)])
+        last = page[-1][: len(key)]
+        page = sql.all(following, last)
+        if page and page[-1][: len(key)] == last:
+            raise StoreCorrupt(f"The table {table} is damaged. Run `ebbstore verify`.")

@@ -20,7 +20,7 @@ from ebbstore.domain.event import ValueEvent
 from ebbstore.domain.records import Problem, ProblemKind, Verification
 from ebbstore.domain.refs import PART_BYTES, is_inline
 from ebbstore.infrastructure import codec, log, schema, streams, tables, values
-from ebbstore.infrastructure.rebuild import Progress
+from ebbstore.infrastructure.rebuild import USAGE, Progress
 from ebbstore.infrastructure.sqlite_session import Session
 from ebbstore.projections.view import Row, Sql, scalar
 
@@ -75,6 +75,10 @@ class _Verifier:
         projections.recreate(self._scratch)
         self._scratch.define(_SCRATCH)
         try:
+            self._progress("file", 0, 0)
+            # Nothing read through a damaged b-tree could be trusted, or be sure to end.
+            if damage := self._engine.database.damage():
+                raise errors.StoreCorrupt(f"the file is damaged: {'; '.join(damage)}")
             self._check_seal()
             total = self._engine.read(log.last_position)
             while self._position < total and (page := self._engine.read(self._next_page)):
@@ -187,6 +191,8 @@ class _Verifier:
             self._report("view", f"the view {table} has keys of the wrong type")
 
     def _check_orphans(self, sql: Sql) -> None:
+        if sql.all("SELECT blobs, size, stored FROM usage") != sql.all(USAGE):
+            self._report("view", "the totals in usage differ from the blobs")
         for detail, query in _ORPHANS.items():
             for (name,) in sql.all(f"{query} LIMIT {MAX_PROBLEMS}"):
                 self._report("orphan", detail.format(name))

@@ -38,7 +38,8 @@ view = View(
     -- What is held is not in this index, so the tick never steps over it.
     CREATE INDEX value_retention_by_deadline ON value_retention (expires_at) WHERE {_ARMED};
     -- Does anybody still own these bytes?
-    CREATE INDEX value_retention_by_value ON value_retention (fingerprint) WHERE expired = 0;
+    CREATE INDEX value_retention_by_value ON value_retention (fingerprint, token)
+        WHERE expired = 0;
     CREATE INDEX value_retention_by_holder ON value_retention (held_by) WHERE held_by IS NOT NULL;
     """,
 )

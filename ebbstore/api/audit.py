@@ -94,10 +94,12 @@ class AsyncAudit(Section):
 
     async def verify(self, seal: str | None = None, *, progress: Progress = silent) -> Verification:
         """Check the chain, the views and the values, and that the log still holds an old seal."""
+        checks.function(progress, "progress")
         return await self._runtime.call(partial(verify.verify, self._engine, seal, progress))
 
     async def rebuild(self, *, progress: Progress = silent) -> None:
         """Make every view anew from the log. Writers wait until it is done."""
+        checks.function(progress, "progress")
         await self._runtime.call(
             partial(self._engine.maintain, partial(rebuild_views, progress=progress))
         )

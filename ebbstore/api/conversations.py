@@ -61,7 +61,7 @@ class AsyncConversations(Section):
             (checks.position(low, "after", 0), checks.last_position(high, "before")),
             checks.count(limit, "limit"),
             newest=after is None and before is not None,
-            budget=room if full else None,
+            budget=room if checks.flag(full, "full") else None,
         )
         return await self._runtime.call(read)
 
@@ -78,6 +78,7 @@ class AsyncConversations(Section):
     ) -> None:
         """Copy the settled entries, up to and with the position `until`, to a new conversation."""
         source, target = checks.name(source, "source"), checks.name(target, "target")
+        checks.function(progress, "progress")
         last = checks.last_position(until, "until")
         command = partial(fork.fork, source=source, target=target, until=last, progress=progress)
         while True:
@@ -98,6 +99,7 @@ class AsyncConversations(Section):
     ) -> Receipt:
         """Remove all that it holds, for good. With `idle_since`, only if it is still idle."""
         since = None if idle_since is None else checks.moment(idle_since, "idle_since")
+        checks.function(progress, "progress")
         if open_batch(self._runtime):
             raise InvalidInput("An erasure cannot be part of a batch. Call it outside the block.")
         erase = partial(erasure.erase, self._engine, _name(conversation), since, progress)

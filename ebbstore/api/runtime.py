@@ -151,7 +151,8 @@ class AsyncRuntime(Runtime):
             return await asyncio.shield(running)
         except asyncio.CancelledError:
             stop()
-            await asyncio.gather(running, return_exceptions=True)
+            # Shielded, because a cancel scope cancels this await too.
+            await asyncio.shield(asyncio.gather(running, return_exceptions=True))
             raise
 
     async def wait(self, signal: Signal, timeout: float | None = None) -> None:

@@ -78,11 +78,13 @@ class AsyncStore:
 
     async def backup(self, path: str | os.PathLike[str], *, progress: Progress = silent) -> None:
         """Copy the live store, with its values, to a new SQLite file."""
+        checks.function(progress, "progress")
         target = Path(checks.path(path, "path"))
         await self._runtime.call(partial(backup.backup, self._engine, target, progress))
 
     async def compact(self, *, progress: Progress = silent) -> None:
         """Rewrite the whole store. Writers wait until it is done."""
+        checks.function(progress, "progress")
         await self._runtime.call(partial(sweeping.compact, self._engine, progress))
 
     def subscribe(

@@ -42,7 +42,7 @@ class Unit:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind:
             self._roll_back(0)
-        if self.staging.staged:
+        if self.staging.busy.locked() or self.staging.staged:
             await self._discard()
 
     async def prepare(self, value: object, room: int | None = None) -> Prepared:
@@ -51,8 +51,12 @@ class Unit:
         return await self.off_loop(partial(self.staging.add, value, room))
 
     async def off_loop(self, prepare: Callable[[], Prepared]) -> Prepared:
+        def work() -> Prepared:
+            with self.staging.busy:
+                return prepare()
+
         self.staging.resume()
-        return await self._runtime.call(prepare, self.staging.cancel)
+        return await self._runtime.call(work, self.staging.cancel)
 
     async def add(self, draft: Draft) -> EntryAggregate[Any]:
         runtime, engine = self._runtime, self._runtime.engine
@@ -70,7 +74,7 @@ class Unit:
 
     async def _discard(self) -> None:
         try:
-            await self._runtime.call(self.staging.discard)
+            await self._runtime.call(self.staging.discard, stop=lambda: None)
         except EbbstoreError as error:
             # The caller needs the write's own outcome. The tick takes these parts in an hour.
             logger.warning("Staged parts were not removed. %s", error)

@@ -28,7 +28,6 @@ from ebbstore.domain.errors import (
 )
 from ebbstore.infrastructure import submissions
 from ebbstore.infrastructure.signal import Signal
-from ebbstore.projections import queue
 from ebbstore.projections.view import Sql
 
 S = TypeVar("S", Store, AsyncStore)
@@ -76,15 +75,13 @@ class Worker(Generic[S]):
     ) -> None:
         if not isinstance(store, Store | AsyncStore):
             raise checks.wrong_type("store", "a Store or an AsyncStore", store)
-        if not callable(handler):
-            raise checks.wrong_type("handler", "a function", handler)
         self._threaded = isinstance(store, Store)
         if self._threaded and inspect.iscoroutinefunction(handler):
             raise InvalidInput(_NEEDS_ASYNC)
         self._store = store._inner if isinstance(store, Store) else store
         self._runtime, self._engine = self._store._runtime, self._store._engine
         self._engine.require_writable()
-        self._handler = handler
+        self._handler = checks.function(handler, "handler")
         self._concurrency = checks.count(concurrency, "concurrency", 1)
         self._lease = checks.duration(lease, "lease", zero=False)
         self._heartbeat = Heartbeat(self._engine, self._lease, self._free)
@@ -169,26 +166,20 @@ class Worker(Generic[S]):
             self._done.fire()
 
     async def _claim_until_stopped(self) -> None:
-        owner, woken = f"{socket.gethostname()}:{os.getpid()}"[-checks.MAX_NAME :], False
+        owner = f"{socket.gethostname()}:{os.getpid()}"[-checks.MAX_NAME :]
         while True:
             wake = self._wake = Signal()
             if self._stopping or self._engine.closed:
                 return
             timeout = None
             try:
-                if len(self._heartbeat.runs) >= self._concurrency:
-                    woken = False
-                elif attempt := await self._store.submissions.claim(owner, lease=self._lease):
-                    await self._start(attempt)
-                    woken = False
-                    continue
-                elif woken:  # for nothing: another worker won, or a damaged row is in the way
-                    timeout, woken = 0.02, False
-                else:
+                if len(self._heartbeat.runs) < self._concurrency:
+                    if attempt := await self._store.submissions.claim(owner, lease=self._lease):
+                        await self._start(attempt)
+                        continue
                     watch = self._engine.watcher.watch(self._has_runnable, 0, False)
                     watch.then(wake.fire)
                     wake.then(watch.fire)
-                    woken = True
             except StoreClosed:
                 return
             except EbbstoreError:
@@ -197,7 +188,7 @@ class Worker(Generic[S]):
             await self._runtime.wait(wake, timeout)
 
     def _has_runnable(self, sql: Sql, subjects: list[int]) -> dict[int, bool]:
-        return {0: bool(queue.positions(sql, "runnable", self._engine.now(), 0, 1))}
+        return {0: submissions.can_claim(sql, self._engine.now())}
 
     async def _drain(self) -> None:
         while True:
