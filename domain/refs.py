@@ -95,7 +95,7 @@ def is_inline(kind: Kind, size: int) -> bool:
 
 
 def least_size(value: object) -> int:
-    """A lower bound on a value's size that copies nothing. It also refuses JSON that is too deep."""
+    """A lower bound on a value's size that copies nothing. It also refuses too deep JSON."""
     data = value.data if isinstance(value, Attachment) else value
     if isinstance(data, str | bytes | bytearray | memoryview):
         return len(data)
