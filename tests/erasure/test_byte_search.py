@@ -180,3 +180,20 @@ def test_equal_events_have_different_hashes_so_a_kept_hash_confirms_no_guess(sto
     store.conversations.unpin("c")
     store.conversations.pin("c")
     assert sql(url, "SELECT count(DISTINCT digest) FROM events") == [(3,)]
+
+
+def test_no_row_that_can_move_ever_holds_a_secret(open_store, clock, url):
+    """A stale copy of a view's row is too rare for the search of the files to be sure of one."""
+    crowd = Crowd(open_store(retention=RETENTION), clock, conversations=12, doomed=4)
+    crowd.fill()
+    tables = {name for (name,) in sql(url, "SELECT name FROM sqlite_master WHERE type = 'table'")}
+
+    def found_in(tables):
+        cells = [
+            cell for name in tables for row in sql(url, f"SELECT * FROM {name}") for cell in row
+        ]
+        data = b"".join(cell if isinstance(cell, bytes) else str(cell).encode() for cell in cells)
+        return set(crowd.secrets.found_in(data))
+
+    assert found_in({"events"}) >= {"id", "key", "meta", "tool", "digest in hex"}
+    assert found_in(tables - {"events", "parts", "segments"}) == set()
