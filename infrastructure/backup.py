@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ebbstore.domain.errors import Conflict, StorageError, ValueMissing
+from ebbstore.domain.errors import Conflict, StorageError, ValueCorrupt, ValueMissing
 from ebbstore.infrastructure import blobs, log, parts, tables
 from ebbstore.infrastructure.bucket import sync_folder
 from ebbstore.infrastructure.objects import PARTS_PER_OBJECT, are_sound
@@ -79,10 +79,17 @@ class _Backup:
         for page in tables.pages(sql, "blobs", ("id",), 64):
             for row in (row for row in page if row[2] is not None):
                 out.run(f"INSERT INTO blobs VALUES ({marks(row)})", row)
-                for first in range(self._have(out, row[0]), parts.count(row[3]), PARTS_PER_OBJECT):
-                    run = blobs.read_parts(sql, row[0], first, PARTS_PER_OBJECT)
-                    blobs.insert_parts(out, self._copy, row[0], run)
+                if row[1] != "uploaded":
+                    self._copy_parts(out, sql, row[0], parts.count(row[3]))
                 self._progress("values", done := done + 1, total)
+
+    def _copy_parts(self, out: Sql, sql: Sql, blob: str, total: int) -> None:
+        for first in range(self._have(out, blob), total, PARTS_PER_OBJECT):
+            count = min(PARTS_PER_OBJECT, total - first)
+            run = blobs.read_parts(sql, blob, first, count)
+            if len(run) < count or not are_sound(blob, run):
+                raise ValueCorrupt(f"Blob {blob} is damaged. Run `ebbstore verify`.")
+            blobs.insert_parts(out, self._copy, blob, run)
 
     def _fetch_objects(self, out: Sql) -> str | None:
         """Returns the last blob that was missing or damaged, if any."""

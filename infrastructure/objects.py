@@ -12,7 +12,7 @@ _PLACE = struct.Struct("<I8s")  # a part's stored length and its checksum
 
 
 def are_sound(blob: str, run: Sequence[Part]) -> bool:
-    return all(parts.checksum(blob, number, data) == checksum for number, checksum, data in run)
+    return all(type(data) is bytes and parts.checksum(blob, n, data) == c for n, c, data in run)
 
 
 class Objects:

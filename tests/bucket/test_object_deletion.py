@@ -101,6 +101,7 @@ def test_an_object_that_lands_after_its_erasure_goes_though_its_uploader_dies(
     store, bucket, clock, monkeypatch
 ):
     put = Objects.put
+    admit(store)
 
     def land_and_die(*args):
         store.conversations.erase("chat")

@@ -144,3 +144,22 @@ def test_erased_text_stays_in_no_row_and_no_statistics(store, url):
     assert traces()
     store.conversations.erase("secret-chat")
     assert traces() == []
+
+
+def test_a_dump_of_the_schema_restores_the_store(postgres, open_store, url):
+    store, schema = open_store(), url.rpartition("=")[2]
+    output = store.outputs.record("chat", b"bytes", tool="t")
+    seal = store.audit.verify().seal
+    store.close()
+
+    def run(program, *args, **options):
+        command = [postgres.programs() / program, "-d", postgres.url, *args]
+        return subprocess.run(command, check=True, capture_output=True, **options).stdout
+
+    dump = run("pg_dump", f"--schema={schema}", "-Fc")
+    sql(url, f"DROP SCHEMA {schema} CASCADE")
+    run("pg_restore", input=dump)
+    restored = open_store()
+    assert restored.values.read(output.ref) == b"bytes"
+    restored.messages.append("chat", "user", "hello")
+    assert restored.audit.verify(seal).problems == ()
