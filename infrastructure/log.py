@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+from eventsourcing.domain import OriginatorVersionError
+
 from ebbstore.domain import checks
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.domain.event import Event
@@ -175,8 +177,11 @@ def entry_of(sql: Sql, id: object, what: str) -> int:
 def replay(sql: Sql, id: str) -> Any:
     """Load an aggregate from its events. A submission may have many, and comes from its view."""
     aggregate = None
-    for row in history(sql, id):
-        aggregate = codec.decode(*row).mutate(aggregate)
+    try:
+        for row in history(sql, id):
+            aggregate = codec.decode(*row).mutate(aggregate)
+    except (OriginatorVersionError, AssertionError) as error:  # how the library meets a gap
+        raise codec.unreadable(f"The history of {id}") from error
     return aggregate
 
 

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -99,29 +99,33 @@ def _guests(sql: Sql, host: Submission) -> list[Submission]:
 
 def claim(tx: Transaction, owner: str, lease: timedelta) -> Claim | bool:
     """The claim, or else whether this gave up on so many that it should be called again."""
-    after = 0
     for _ in range(_PAGE):
-        runnable = queue.listing(tx.sql, "runnable", tx.now, after, 1)
-        if not runnable:
+        submission = _runnable(tx.sql, tx.now, partial(logger.error, "Skipping a submission. %s"))
+        if submission is None:
             return False
-        try:
-            submission = restore(runnable[0])
-        except StoreCorrupt as error:
-            logger.error("Skipping a runnable submission. %s", error)
-            after = runnable[0].position
-            continue
         claimed = submission.claim(tx.now, owner, lease)
         save(tx, submission)
         if claimed:
             return Claim(submission, _guests(tx.sql, submission))
-    return after == 0
+    return True
+
+
+def _runnable(
+    sql: Sql, now: datetime, damaged: Callable[[StoreCorrupt], None]
+) -> Submission | None:
+    """The oldest runnable submission that can be read, so that a bad row blocks no other."""
+    after = 0
+    while page := queue.listing(sql, "runnable", now, after, 1):
+        try:
+            return restore(page[0])
+        except StoreCorrupt as error:
+            damaged(error)
+            after = page[0].position
+    return None
 
 
 def can_claim(sql: Sql, now: datetime) -> bool:
-    for snapshot in queue.listing(sql, "runnable", now, 0, 8):
-        with suppress(StoreCorrupt):  # a claim would skip it
-            return bool(restore(snapshot))
-    return False
+    return _runnable(sql, now, lambda error: None) is not None
 
 
 def change(

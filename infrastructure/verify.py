@@ -19,6 +19,7 @@ from ebbstore.domain.conversation import ConversationErased
 from ebbstore.domain.event import ValueEvent
 from ebbstore.domain.records import Problem, ProblemKind, Verification
 from ebbstore.domain.refs import PART_BYTES, is_inline
+from ebbstore.domain.stream import StreamStarted
 from ebbstore.infrastructure import codec, log, schema, streams, tables, values
 from ebbstore.infrastructure.rebuild import USAGE, Progress
 from ebbstore.infrastructure.sqlite_session import Session
@@ -231,22 +232,31 @@ class _Verifier:
         except errors.NotFound:
             pass  # erased since the snapshot
         except errors.StoreCorrupt as error:
-            self._report("view" if self._problems else "corrupt", str(error), position, id)
+            self._unreadable(error, position, id)
         return False
+
+    def _unreadable(self, error: Exception, position: int, ref: str | None = None) -> None:
+        self._report("view" if self._problems else "corrupt", str(error), position, ref)
 
     def _check_streams(self) -> None:
         for page in tables.pages(self._scratch, "stream_retention", ("position",)):
             for position, id, *_ in page:
                 try:
-                    self._read_chunks(id)
+                    self._read_chunks(id, position)
                 except errors.ValueCorrupt as error:
                     missing = isinstance(error, errors.ValueMissing)
                     self._report("missing" if missing else "corrupt", str(error), position)
                 except (errors.NotFound, errors.Erased, errors.StreamExpired):
                     pass  # gone since the snapshot
+                except errors.StoreCorrupt as error:
+                    self._unreadable(error, position)
 
-    def _read_chunks(self, id: str) -> None:
-        started = self._engine.read(partial(streams.get, id=id)).origin
+    def _read_chunks(self, id: str, position: int) -> None:
+        started = self._engine.read(
+            lambda sql: log.first_of(sql, id) and log.event_at(sql, position)
+        )
+        if not isinstance(started, StreamStarted):
+            return
         seq, stored = 0, None
         while stored is None or seq < stored:
             page = self._engine.read(partial(streams.page, started=started, seq=seq, now=_LONG_AGO))
