@@ -8,7 +8,6 @@ import pytest
 from ebbstore import Attachment, EbbstoreError, Store, StoreCorrupt
 from tests.support import Clock, sql
 
-PAGE = 4096
 # A damaged b-tree can make a loop over its pages endless.
 pytestmark = pytest.mark.timeout(120)
 
@@ -30,6 +29,7 @@ class Sample:
             self.seal = store.audit.verify().seal
             self.answers = [question(store) for question in self.questions()]
         self.data = self.path.read_bytes()
+        ((self.page,),) = sql(self.path, "PRAGMA page_size")
 
     def open(self, path):
         return Store(path, clock=Clock(), scheduler=False)
@@ -52,9 +52,9 @@ class Sample:
         except EbbstoreError:
             return "refused"
         with closing(store):
-            answers = [_ask(store, question) for question in self.questions()]
             if not store.audit.verify(self.seal).ok:
                 return "found"
+            answers = [_ask(store, question) for question in self.questions()]
             return "harmless" if answers == self.answers else "unnoticed"
 
     def flipped(self, offset, bit=0):
@@ -77,7 +77,15 @@ def sample(tmp_path_factory):
 
 def test_a_truncated_file_is_never_taken_for_a_sound_store(sample):
     size = len(sample.data)
-    cuts = [1, 50, 100, PAGE - 1, *range(PAGE, size, 5 * PAGE), size - PAGE, size - 2000]
+    cuts = [
+        1,
+        50,
+        100,
+        sample.page - 1,
+        *range(sample.page, size, 5 * sample.page),
+        size - sample.page,
+        size - 2000,
+    ]
     assert {sample.fate(sample.data[:cut]) for cut in cuts} <= {"refused", "found"}
 
 
@@ -92,9 +100,11 @@ def test_a_truncated_file_is_called_damaged_and_left_as_it_is(sample, tmp_path):
 def flips(sample, per_page, seed=0):
     """Unused space is zeros, and one page of a value is like another, so aim at the rest."""
     rng = random.Random(seed)
-    for start in range(0, len(sample.data), PAGE):
-        used = [n for n in range(start, start + PAGE) if sample.data[n]]
-        for offset in rng.sample(used, min(len(used), 1 if len(used) > 4000 else per_page)):
+    for start in range(0, len(sample.data), sample.page):
+        used = [n for n in range(start, start + sample.page) if sample.data[n]]
+        for offset in rng.sample(
+            used, min(len(used), 1 if len(used) > 0.98 * sample.page else per_page)
+        ):
             yield offset, rng.randrange(8)
 
 
@@ -107,10 +117,29 @@ def test_a_flipped_bit_changes_no_answer_or_is_found(sample):
 @pytest.mark.parametrize("index", ["events_by_token", "events_by_aggregate", "segments_by_stream"])
 def test_verify_finds_a_damaged_index(sample, index):
     ((page,),) = sql(sample.path, "SELECT rootpage FROM sqlite_master WHERE name = ?", index)
-    cell_count = (page - 1) * PAGE + 4
+    cell_count = (page - 1) * sample.page + 4
     data = bytearray(sample.data)
     data[cell_count] -= 1
     assert sample.fate(data) == "found"
+
+
+@pytest.mark.parametrize(
+    ("text", "bit"),
+    [
+        (b"written_at INTEGER", 4),
+        (b"blobs_by_source", 7),
+        (b'max_attempts"', 0),
+        (b'keep_abandoned"', 0),
+        (b'xxh3"', 0),
+    ],
+)
+def test_a_flipped_bit_in_a_name_is_found_and_gives_only_errors_of_ours(sample, text, bit):
+    data = sample.data.replace(text, bytes([text[0] ^ 1 << bit]) + text[1:], 1 if bit == 7 else -1)
+    fate = sample.fate(data)
+    assert fate in ("refused", "found")
+    if fate == "found":
+        with sample.open(sample.damaged) as store:
+            assert [_ask(store, question) for question in sample.questions()] != sample.answers
 
 
 def test_verify_finds_a_damaged_chunk(sample):

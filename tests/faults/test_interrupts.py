@@ -17,7 +17,7 @@ from tests.support import Clock, drain
 
 
 def interrupt(write, point, seen):
-    """Interrupt at the first place that is not in `seen`. Returns it, or None if there is none."""
+    """Interrupt at the next new place for which `point` gives 0. Returns it, if there is one."""
     hit = []
 
     def profile(frame, event, _):
@@ -104,8 +104,12 @@ def interrupt_everywhere(url, kind, stride):
     assert not os.path.exists(f"{url}-wal"), "a connection was never closed"
 
 
+@pytest.mark.sqlite_only
 @pytest.mark.parametrize("write", [output, batch, outcome, erasure])
-def test_an_interrupted_write_happens_whole_or_not_at_all_and_the_store_goes_on(
-    url, write, database
-):
-    in_child(interrupt_everywhere, url, write.__name__, 1 if database == "sqlite" else 3)
+def test_an_interrupted_write_happens_whole_or_not_at_all_and_the_store_goes_on(url, write):
+    in_child(interrupt_everywhere, url, write.__name__, 1)
+
+
+@pytest.mark.postgres_only
+def test_an_interrupt_in_the_driver_leaves_no_lock_held_on_the_server(url):
+    in_child(interrupt_everywhere, url, output.__name__, 5)

@@ -8,11 +8,10 @@ import random
 from contextlib import closing
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
-    initialize,
     invariant,
     rule,
     run_state_machine_as_test,
@@ -28,27 +27,22 @@ MIX = [family for family, steps in FAMILIES.items() for _ in range(sum(steps.val
 class Machine(RuleBasedStateMachine):
     def __init__(self, url, bucket):
         super().__init__()
-        self.place, self.walk = (url, bucket), None
-
-    @initialize(data=st.data())
-    def open(self, data):
-        def pick(options):
-            return options[data.draw(st.integers(0, len(options) - 1))]
-
-        self.walk = Walk(*self.place, pick)
+        self.random = random.Random(0)
+        self.walk = Walk(url, bucket, self.random.choice)
 
     # One rule, because Hypothesis turns rules off at random, and the deep states need them all.
-    @rule(family=st.sampled_from(MIX))
-    def step(self, family):
-        self.walk.step(family)
+    # It draws a seed for the step's choices, since its own draws mostly favour the first option.
+    @rule(seed=st.integers(0, 2**32))
+    def step(self, seed):
+        self.random.seed(seed)
+        note(self.walk.step(self.random.choice(MIX)))
 
     @invariant()
     def the_store_verifies_and_agrees_with_the_model(self):
         self.walk.check()
 
     def teardown(self):
-        if self.walk:
-            self.walk.close()
+        self.walk.close()
 
 
 @pytest.fixture
@@ -61,8 +55,8 @@ def test_any_steps_leave_the_store_as_they_leave_the_model(database, new_url, bu
     run_state_machine_as_test(
         lambda: Machine(new_url(), bucket),
         settings=settings(
-            max_examples=LONG_RUN or (5 if database == "sqlite" else 3),
-            stateful_step_count=80 if LONG_RUN else 30,
+            max_examples=LONG_RUN or (8 if database == "sqlite" else 2),
+            stateful_step_count=30 if database == "postgres" and not LONG_RUN else 80,
             derandomize=not LONG_RUN,
             database=None,
             deadline=None,

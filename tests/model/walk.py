@@ -71,8 +71,9 @@ class Walk:
 
     def step(self, family):
         steps = [name for name, weight in FAMILIES[family].items() for _ in range(weight)]
-        if step := getattr(self, self.pick(steps))():
+        if step := getattr(self, name := self.pick(steps))():
             self._take(step)
+        return name
 
     def check(self):
         compare(self.store, self.model)
