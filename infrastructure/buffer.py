@@ -13,6 +13,7 @@ from ebbstore.domain.records import StreamState
 from ebbstore.domain.stream import StreamStarted
 from ebbstore.domain.text import to_bytes
 from ebbstore.infrastructure import segments, streams
+from ebbstore.infrastructure.signal import Bell
 from ebbstore.infrastructure.transaction import Transaction
 from ebbstore.infrastructure.writer import Command
 from ebbstore.projections.view import Row
@@ -90,7 +91,7 @@ class Buffer:
         self._mutex = threading.Lock()
         self._dirty: set[Outlet] = set()
         self._used = 0
-        self._wanted = threading.Event()
+        self._wanted = Bell()
         self._thread: threading.Thread | None = None
         self._closed = False
 

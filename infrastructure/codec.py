@@ -61,6 +61,7 @@ def decode(id: str, version: int, topic: str, content: bytes) -> Event:
         for name, convert in _plan(topic)[1]:
             if name in fields:
                 fields[name] = convert(fields[name])
+        _require_names(event_type, fields)
     except UNREADABLE as error:
         raise unreadable(f"Event {version} of {id!r}") from error
     fields["originator_id"], fields["originator_version"] = id, version
@@ -71,7 +72,19 @@ def unreadable(what: str) -> StoreCorrupt:
     return StoreCorrupt(f"{what} in the log is damaged. Run `ebbstore verify`.")
 
 
+@cache
+def _names(record: type) -> frozenset[str]:
+    return frozenset(field.name for field in dataclasses.fields(record))
+
+
+def _require_names(record: type, fields: Fields) -> None:
+    """`assemble` trusts its fields, so a damaged name would surface as an AttributeError."""
+    if not _names(record).issuperset(fields):
+        raise KeyError
+
+
 def make_ref(fields: Fields) -> Ref:
+    _require_names(Ref, fields)
     if expires_at := fields["expires_at"]:
         fields["expires_at"] = _parse_time(expires_at)
     return assemble(Ref, fields)

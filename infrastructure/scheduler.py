@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from ebbstore.domain.records import TickReport
+from ebbstore.infrastructure.signal import Bell
 from ebbstore.infrastructure.transaction import Transaction
 
 # Another process may write a deadline and then die, so the alarm is read again this often.
@@ -33,7 +34,7 @@ class Scheduler:
         self._alarm: datetime | None = None  # None while it is being read
         self._stale = False
         self._closed = False
-        self._wake = threading.Event()
+        self._wake = Bell()
         self._thread = threading.Thread(None, self._serve, "ebb-scheduler", daemon=True)
 
     def start(self) -> None:
@@ -79,7 +80,6 @@ class Scheduler:
             if left <= 0:
                 return
             self._wake.wait(min(left, self._glance))
-            self._wake.clear()
 
     def _back_off(self) -> None:
         until = time.monotonic() + _RETRY.total_seconds()
@@ -87,6 +87,5 @@ class Scheduler:
             start = self._clock()
             while not self._closed and time.monotonic() < until and self._clock() < start + _RETRY:
                 self._wake.wait(self._glance)
-                self._wake.clear()
         except Exception:  # the clock itself is what fails
             self._wake.wait(_RETRY.total_seconds())

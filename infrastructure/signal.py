@@ -35,3 +35,23 @@ class Signal:
             with suppress(ValueError):
                 self._callbacks.remove(gate.release)
         return self.fired
+
+
+class Bell:
+    """An Event for one waiter. Event.set is Python code, where Ctrl-C can leak its lock."""
+
+    def __init__(self) -> None:
+        self._quiet = threading.Lock()
+        self._quiet.acquire()
+
+    def set(self) -> None:
+        if self._quiet.locked():
+            with suppress(RuntimeError):  # another thread rang it first
+                self._quiet.release()
+
+    def clear(self) -> None:
+        self._quiet.acquire(blocking=False)
+
+    def wait(self, timeout: float = -1) -> bool:
+        """Also clears it."""
+        return self._quiet.acquire(timeout=timeout)

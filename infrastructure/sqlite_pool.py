@@ -35,7 +35,7 @@ class Pool:
         self._returned = threading.Condition(self._mutex)
         self._idle: list[Session] = []
         self._named: dict[str, Session] = {}
-        self._lent = 0
+        self._lent: set[object] = set()
         self._room = _MAX_READERS
         self._closed = False
         self._turn = threading.Lock()
@@ -44,38 +44,47 @@ class Pool:
 
     def lend(self, work: Callable[[Session], T], name: str | None = None) -> T:
         """Without a name, any connection. A named one must have one user at a time."""
-        session, counted = None, False
+        session, loan = None, object()
         try:
             with self._mutex:
                 # Readers never keep the writer waiting. Only a pause does.
-                while not self._closed and (0 if name else self._lent) >= self._room:
+                while not self._closed and (0 if name else len(self._lent)) >= self._room:
                     self._returned.wait()
                 if self._closed:
                     raise StoreClosed(f"{self.path} is closed. Open a new Store.")
-                self._lent, counted = self._lent + 1, True
-                if name:
-                    session = self._named.pop(name, None)
-                elif self._idle:
-                    session = self._idle.pop()
+                self._lent.add(loan)
+                # No call comes between taking a connection and naming it, so no Ctrl-C can.
+                if name in self._named:
+                    session = self._named[name]
+                    del self._named[name]
+                elif self._idle and not name:
+                    session = self._idle[-1]
+                    del self._idle[-1]
             session = session or self._connect()
             return work(session)
         finally:
-            if counted:
-                self._take_back(session, name)
+            try:
+                self._take_back(loan, session, name)
+            except KeyboardInterrupt:
+                self._take_back(loan, session, name)
+                raise
 
-    def _take_back(self, session: Session | None, name: str | None) -> None:
+    def _take_back(self, loan: object, session: Session | None, name: str | None) -> None:
+        """Safe to repeat."""
         try:
-            if session:
+            if session and loan in self._lent:
                 session.rollback()
-        finally:
-            with self._mutex:
-                self._lent -= 1
+        except Exception:
+            session = None  # it is closed when it is dropped
+        with self._mutex:
+            if loan in self._lent:
+                self._lent -= {loan}
                 if session and name:
                     self._named[name] = session
                 elif session:
-                    self._idle.append(session)
-                if self._lent + 1 >= self._room:
-                    self._returned.notify_all()
+                    self._idle += [session]
+            if len(self._lent) + 1 >= self._room:
+                self._returned.notify_all()
 
     def exclusively(self, work: Callable[[Session], T]) -> T:
         """Run `work` on the writing connection, with every other writer shut out.

@@ -11,11 +11,13 @@ from ebbstore.projections.view import Params, Row
 
 BUSY_SECONDS = 30
 _DAMAGE = {"SQLITE_CORRUPT", "SQLITE_NOTADB"}
+# SQLite's message about a damaged schema quotes its bytes, which may not be UTF-8.
+_ERRORS = (sqlite3.Error, UnicodeDecodeError)
 
 
-def translate(path: Path, error: sqlite3.Error) -> EbbstoreError:
+def translate(path: Path, error: Exception) -> EbbstoreError:
     code = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
-    if code in _DAMAGE or "Could not decode" in str(error):
+    if code in _DAMAGE or isinstance(error, UnicodeDecodeError) or "Could not decode" in str(error):
         return StoreCorrupt(f"{path} is damaged ({error}). Restore a backup.")
     if code == "SQLITE_CONSTRAINT" or str(error).startswith(("no such table", "no such column")):
         return StoreCorrupt(f"A table of {path} is damaged ({error}). Run `ebbstore rebuild`.")
@@ -38,7 +40,7 @@ class Session:
                 check_same_thread=False,
                 cached_statements=256,
             )
-        except sqlite3.Error as error:
+        except _ERRORS as error:
             raise translate(self.path, error) from error
         self._cursor = self.connection.cursor()
 
@@ -53,7 +55,7 @@ class Session:
     def all(self, query: str, params: Params = (), /) -> list[Row]:
         try:
             return self._cursor.execute(query, cast(Any, params)).fetchall()
-        except sqlite3.Error as error:
+        except _ERRORS as error:
             raise translate(self.path, error) from error
 
     def one(self, query: str, params: Params = (), /) -> Row | None:
@@ -64,14 +66,14 @@ class Session:
         self.writes += 1
         try:
             self._cursor.execute(statement, cast(Any, params))
-        except sqlite3.Error as error:
+        except _ERRORS as error:
             raise translate(self.path, error) from error
 
     def many(self, statement: str, rows: Iterable[Params], /) -> None:
         self.writes += 1
         try:
             self._cursor.executemany(statement, cast(Any, rows))
-        except sqlite3.Error as error:
+        except _ERRORS as error:
             raise translate(self.path, error) from error
 
     def has_table(self, table: str, /) -> bool:
@@ -85,7 +87,7 @@ class Session:
     def script(self, script: str) -> None:
         try:
             self._cursor.executescript(script)
-        except sqlite3.Error as error:
+        except _ERRORS as error:
             raise translate(self.path, error) from error
 
     def pragma(self, pragma: str) -> Any:

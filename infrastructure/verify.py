@@ -86,6 +86,8 @@ class _Verifier:
                 self._replay(page)
                 self._progress("events", min(self._position, total), total)
             self._engine.read(self._compare)
+            self._progress("views", 1, 1)  # never inside the snapshot, which holds back the WAL
+            self._engine.read(_require_columns)
             self._check_values()
             self._check_streams()
         except errors.StoreCorrupt as error:
@@ -156,9 +158,8 @@ class _Verifier:
             self._report("chain", f"the event at position {early} is outside the chain", early)
         self._check_erasures(sql)
         views = [table for view in projections.VIEWS for table in view.tables.items()]
-        for done, (table, key) in enumerate(views, 1):
+        for table, key in views:
             self._compare_table(sql, table, key)
-            self._progress("views", done, len(views))
         if all(sql.has_table(table) for table, _ in views):
             self._check_orphans(sql)
 
@@ -261,6 +262,17 @@ class _Verifier:
         while stored is None or seq < stored:
             page = self._engine.read(partial(streams.page, started=started, seq=seq, now=_LONG_AGO))
             seq, stored = seq + len(page.chunks), stored or page.progress[1]
+
+
+def _require_columns(sql: Sql) -> None:
+    """Raises StoreCorrupt if a table of facts lacks a column that the migrations gave it."""
+    with closing(Session.scratch(b"")) as fresh:
+        fresh.define(";".join(schema.MIGRATIONS))
+        for table, columns in fresh.all(
+            "SELECT m.name, group_concat(c.name) FROM sqlite_master m, pragma_table_info(m.name) c"
+            " WHERE m.type = 'table' GROUP BY m.name"
+        ):
+            sql.all(f"SELECT {columns} FROM {table} LIMIT 0")
 
 
 def _differences(

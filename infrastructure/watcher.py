@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from ebbstore.infrastructure.database import Database
-from ebbstore.infrastructure.signal import Signal
+from ebbstore.infrastructure.signal import Bell, Signal
 from ebbstore.projections.view import Sql
 
 Probe: TypeAlias = Callable[[Sql, list[int]], Mapping[int, object]]
@@ -31,7 +31,7 @@ class Watcher:
         self._database = database
         self._mutex = threading.Lock()
         self._waiting: dict[Signal, tuple[Probe, int, object]] = {}
-        self._hint = threading.Event()
+        self._hint = Bell()
         self._thread: threading.Thread | None = None
         self._closed = False
 
@@ -66,8 +66,6 @@ class Watcher:
                     self._thread = None
                     self._database.unwatch()
                     return
-            if hinted:
-                self._hint.clear()
             if not self._waiting:
                 continue
             try:

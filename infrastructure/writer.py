@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from ebbstore.domain.errors import EbbstoreError, StorageError, StoreClosed
 from ebbstore.infrastructure.database import Database
-from ebbstore.infrastructure.signal import Signal
+from ebbstore.infrastructure.signal import Bell, Signal
 from ebbstore.infrastructure.transaction import Transaction
 from ebbstore.projections.view import Sql
 
@@ -51,7 +51,7 @@ class Writer:
         self._queue: deque[Job[Any]] = deque()
         self._committing = threading.Lock()
         self._starting = threading.Lock()
-        self._wanted = threading.Event()
+        self._wanted = Bell()
         self._thread: threading.Thread | None = None
         self._closed = False
 
@@ -100,7 +100,6 @@ class Writer:
         while self._queue or not self._closed:
             if not self._queue:
                 self._wanted.wait()
-                self._wanted.clear()
                 continue
             with self._committing:
                 jobs = [self._queue.popleft() for _ in range(min(len(self._queue), _MAX_GROUP))]

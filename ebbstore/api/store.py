@@ -20,7 +20,7 @@ from ebbstore.api.read_models import AsyncProjectionRun, ProjectionRun, known_to
 from ebbstore.api.runtime import AsyncRuntime, Runtime
 from ebbstore.api.streams import AsyncStreams, Streams
 from ebbstore.api.submissions import AsyncSubmissions, Submissions
-from ebbstore.api.units import Batch, open_batch
+from ebbstore.api.units import Batch, BlockingBatch, open_batch
 from ebbstore.api.values import AsyncValues, Values
 from ebbstore.domain import checks
 from ebbstore.domain.event import Event
@@ -164,7 +164,7 @@ class Store(BlockingContext[AsyncStore]):
 
     def batch(self) -> AbstractContextManager[object, None]:
         """The writes that this thread makes in the block commit together, or not at all."""
-        return BlockingContext(self._inner.batch())
+        return BlockingBatch(open_batch(self._inner._runtime) or Batch(self._inner._runtime))
 
     def subscribe(
         self, *, after: int | None = None, topics: Sequence[str] = ()

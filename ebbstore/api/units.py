@@ -1,10 +1,12 @@
 """A unit of work: one call's write, or all the writes of a batch."""
 
 import logging
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
+from ebbstore.api.bridge import finish
 from ebbstore.api.runtime import Runtime
 from ebbstore.domain.errors import Conflict, EbbstoreError
 from ebbstore.domain.event import EntryAggregate
@@ -134,8 +136,21 @@ class Batch(Unit):
         return added
 
     async def run(self, command: Command[object]) -> None:
+        # The undo comes first, so that Ctrl-C cannot leave a command without one.
+        self.undo.append(partial(self._commands.__delitem__, slice(len(self._commands), None)))
         self._commands.append(command)
-        self.undo.append(self._commands.pop)
+
+    @property
+    def depth(self) -> int:
+        return len(self._marks)
+
+    def unwind(self, depth: int, caller: object, *_: object) -> None:
+        """Drop the blocks past this depth, which Ctrl-C kept from being left."""
+        if self.depth > depth:
+            self._roll_back(self._marks[depth])
+            del self._marks[depth:]
+        if not self._marks and self._runtime.batches.get(caller) is self:
+            del self._runtime.batches[caller]
 
     def _add(self, tx: Transaction, draft: Draft, promised: str) -> None:
         if entries.add(tx, self._runtime.engine, draft).id != promised:
@@ -152,3 +167,38 @@ class Batch(Unit):
         if engine.bucket:
             leaving = [value for draft in self._drafts for value in draft.for_bucket()]
             await self._runtime.call(partial(shed.upload_values, engine, leaving))
+
+
+class _Exit:
+    """Gives each `with` statement an __exit__ of its own, which lives as long as it runs."""
+
+    def __get__(self, block: "BlockingBatch | None", _: type) -> Callable[..., None]:
+        if block is None:
+            return BlockingBatch.leave
+        leave = partial(block.leave)
+        block.statement = block.statement or weakref.ref(leave)
+        return leave
+
+
+class BlockingBatch:
+    """Ctrl-C can skip a block's __exit__. A batch left open would swallow all later writes."""
+
+    __exit__ = _Exit()
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._guard: object = None
+        self.statement: Callable[[], object] | None = None
+
+    def __enter__(self) -> Self:
+        self._depth, self._caller = self._batch.depth, self._batch._runtime.caller()
+        if leave := self.statement and self.statement():
+            self._guard = weakref.ref(leave, partial(self._batch.unwind, self._depth, self._caller))
+        del leave  # a traceback would keep it alive
+        finish(self._batch.__aenter__())
+        return self
+
+    def leave(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._batch.unwind(self._depth + 1, self._caller)
+        finish(self._batch.__aexit__(kind))
+        self._guard = self.statement = None
