@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 from collections import defaultdict
 from hashlib import sha256
 from itertools import count
@@ -19,22 +20,24 @@ WORKER = """
     from datetime import timedelta
     from ebbstore import StorageError, Store, Worker
 
+    def persist(call):
+        while True:
+            try:
+                return call()
+            except StorageError:
+                time.sleep(0.1)
+
     def handle(attempt):
         submission = attempt.submission
         print("started", submission.id, attempt.number, flush=True)
         if submission.meta["fatal"] and attempt.number == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        while True:
-            try:
-                data = store.values.read(submission.attachments[0])
-                break
-            except StorageError:
-                time.sleep(0.1)
+        data = persist(lambda: store.values.read(submission.attachments[0]))
         text = hashlib.sha256(data).hexdigest() * 1000
         output = attempt.record(text, tool="hash", key=submission.id)
         print("recorded", submission.id, output.id, flush=True)
 
-    with Store(sys.argv[1], values=sys.argv[2]) as store:
+    with persist(lambda: Store(sys.argv[1], values=sys.argv[2])) as store:
         Worker(store, handle, lease=timedelta(seconds=2)).run()
 """
 FOLLOWER = """
@@ -62,8 +65,10 @@ class Fleet:
         return process
 
     def replace_the_dead(self):
+        assert [follower.poll() for follower in self.followers] == [None, None]
         for n, worker in enumerate(self.workers):
             if worker.poll() is not None:
+                assert worker.returncode == -signal.SIGKILL
                 self.deaths += 1
                 self.workers[n] = self._start(WORKER, "worker")
 
