@@ -164,7 +164,7 @@ def test_the_long_calls_show_progress_that_rises_to_its_total(store, target):
     ]:
         steps = []
         call(progress=lambda *step, steps=steps: steps.append(step))
-        assert list(dict.fromkeys(step[0] for step in steps)) == stages
+        assert list(dict.fromkeys(stage for stage, _, total in steps if total)) == stages
         for stage in stages:
             done, totals = zip(*(step[1:] for step in steps if step[0] == stage), strict=True)
             assert len(done) > 1

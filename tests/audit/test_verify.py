@@ -202,6 +202,7 @@ def test_damage_to_chunks_that_are_still_retained_is_found(store, url, change, k
 def test_a_sidecar_with_no_owner_is_found(store, url, addition):
     chat(store)
     sql(url, addition)
+    store.audit.rebuild()  # recounts the totals, and must not make the stray look owned
     assert problems(store) == [("orphan", None)]
 
 
