@@ -167,7 +167,7 @@ def test_the_long_calls_show_progress_that_rises_to_its_total(store, target):
         assert list(dict.fromkeys(stage for stage, _, total in steps if total)) == stages
         for stage in stages:
             done, totals = zip(*(step[1:] for step in steps if step[0] == stage), strict=True)
-            assert len(done) > 1
+            assert len(done) > 1 or stage == "views"  # one snapshot, so one step
             assert (list(done), set(totals)) == (sorted(done), {done[-1]})
 
 

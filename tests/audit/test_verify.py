@@ -221,9 +221,7 @@ def test_expiry_and_erasure_in_the_middle_of_a_verification_raise_no_alarm(store
             clock.advance(days=8)
             done.append(drain(store))
             store.conversations.fork("kept", "copy")
-            # The views are compared inside a snapshot, which an erasure would wait for.
-            if stage != "views":
-                store.conversations.erase("erased")
+            store.conversations.erase("erased")
 
     with ThreadPoolExecutor(1) as pool:
         found = store.audit.verify(progress=lambda *at: pool.submit(interfere, *at).result())
