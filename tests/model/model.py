@@ -240,7 +240,8 @@ class Model:
 
     def join(self, attempt):
         host = self.owned(attempt)
-        guests = [] if host.abort_at else self.where(conversation=host.conversation, state="queued")
+        doomed = host.abort_at or host.deadline <= self.now
+        guests = [] if doomed else self.where(conversation=host.conversation, state="queued")
         for guest in guests:
             guest.state, guest.host = "joined", host.id
         return [guest.id for guest in guests]
