@@ -17,7 +17,7 @@ import ebbstore.projections  # noqa: F401  (defines every event type)
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.domain.event import EVENT_TYPES, Event
 from ebbstore.domain.records import assemble
-from ebbstore.domain.refs import Ref, is_inline
+from ebbstore.domain.refs import Ref
 from ebbstore.domain.text import to_bytes, to_text, well_formed
 
 Fields = dict[str, Any]
@@ -45,10 +45,11 @@ def split(content: bytes) -> Fields:
     fields: Fields = orjson.loads(line)
     del fields["salt"]
     if ref := fields.get("ref"):
-        text = to_text(body)
-        if is_inline(ref["kind"], ref["size"]) and ref["truncated"]:
-            fields["exact"], text = text, well_formed(text)
-        ref["preview"] = text
+        try:
+            ref["preview"] = body.decode()
+        except UnicodeDecodeError:  # a small text with lone surrogates, which no preview has
+            fields["exact"] = to_text(body)
+            ref["preview"] = well_formed(fields["exact"])
     if "meta" in fields:
         fields["meta"] = json.loads(fields["meta"])
     return fields

@@ -15,7 +15,9 @@ from ebbstore.domain.policies import Limits, Retention
 from ebbstore.infrastructure import bucket, erasure, expiry, schema
 from ebbstore.infrastructure.application import EbbApplication
 from ebbstore.infrastructure.buffer import Buffer
+from ebbstore.infrastructure.crew import Crew
 from ebbstore.infrastructure.database import Database
+from ebbstore.infrastructure.lookahead import NOTHING, Needs
 from ebbstore.infrastructure.objects import Objects
 from ebbstore.infrastructure.scheduler import Scheduler
 from ebbstore.infrastructure.sqlite import SqliteDatabase
@@ -83,6 +85,7 @@ class Engine:
         self.database = _database(url, read_only)
         self.now: Callable[[], datetime] = partial(_in_utc, clock) if clock else self.database.now
         self.writer = Writer(self.database, self.now, self._committed)
+        self.crew = Crew()
         self.watcher = Watcher(self.database)
         self.buffer = Buffer(self.writer.run, limits, self.require_open)
         self.application = EbbApplication(self)
@@ -136,6 +139,7 @@ class Engine:
                 self.closed = True
                 self.writer.close()
                 self.watcher.close()
+                self.crew.close()
                 self.database.close()
 
     def require_open(self) -> None:
@@ -153,9 +157,9 @@ class Engine:
         self.require_open()
         return self.database.read(work)
 
-    def write(self, command: Command[T]) -> T:
+    def write(self, command: Command[T], needs: Needs = NOTHING) -> T:
         self.require_writable()
-        return self.writer.run(command)
+        return self.writer.run(command, needs)
 
     def write_each(self, commands: Sequence[Command[T]]) -> list[Job[T]]:
         self.require_writable()

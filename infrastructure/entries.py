@@ -14,7 +14,7 @@ from ebbstore.domain.submission_events import SubmissionAdmitted
 from ebbstore.infrastructure import blobs, log, submissions
 from ebbstore.infrastructure.blobs import Prepared
 from ebbstore.infrastructure.ids import new_id
-from ebbstore.infrastructure.transaction import Transaction, writable
+from ebbstore.infrastructure.transaction import Transaction
 from ebbstore.projections import keys, timeline
 from ebbstore.projections.conversations import Found
 from ebbstore.projections.view import Sql
@@ -47,8 +47,8 @@ def add(tx: Transaction, engine: "Engine", draft: Draft) -> EntryAggregate[Any]:
     """Returns the new aggregate, or the one that was first added under the draft's key."""
     event = draft.event
     if draft.fence:
-        submissions.owned(tx.sql, draft.fence)
-    found = writable(tx.sql, event.conversation)
+        submissions.owned(tx, draft.fence)
+    found = tx.writable(event.conversation)
     if first := first_under_key(tx.sql, found, event):
         return first
     unsettled = found.unsettled if found else 0
@@ -115,8 +115,8 @@ def retract(
 ) -> int:
     """Returns how many of the entries were still visible."""
     if fence:
-        submissions.owned(tx.sql, fence)
-    found = writable(tx.sql, conversation)
+        submissions.owned(tx, fence)
+    found = tx.writable(conversation)
     visible: dict[str, int] = {}
     for id in ids:
         row = log.first_of(tx.sql, checks.record_id(id, "entry"))

@@ -15,7 +15,7 @@ from ebbstore.infrastructure import blobs, log, shed, sweeping
 from ebbstore.infrastructure.bucket import BucketDown
 from ebbstore.infrastructure.ids import new_id
 from ebbstore.infrastructure.rebuild import Progress, silent
-from ebbstore.infrastructure.transaction import Transaction, writable
+from ebbstore.infrastructure.transaction import Transaction
 from ebbstore.projections import conversations, value_retention
 from ebbstore.projections.view import Sql, salted, scalar
 
@@ -29,7 +29,7 @@ logger = logging.getLogger("ebbstore")
 
 
 def pin(tx: Transaction, conversation: str, *, pinned: bool) -> None:
-    found = writable(tx.sql, conversation)
+    found = tx.writable(conversation)
     if bool(found and found.pinned) != pinned:
         event = ConversationPinned if pinned else ConversationUnpinned
         tx.announce(

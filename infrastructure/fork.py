@@ -42,10 +42,10 @@ def salvage_streams(engine: "Engine", source: str) -> None:
 
 def fork(tx: Transaction, source: str, target: str, until: int, progress: Progress) -> None:
     """One transaction, so that the target appears whole or not at all."""
-    found = writable(tx.sql, source)
+    found = tx.writable(source)
     if found is None:
         raise NotFound(f"There is no conversation {source!r} to fork.")
-    if writable(tx.sql, target):
+    if tx.writable(target):
         raise Conflict(f"Conversation {target!r} exists already. Fork to a new id.")
     opened = ConversationForked(originator_id=new_id(), timestamp=tx.now, conversation=target)
     copier = _Copier(tx, found.token, until, target, token=tx.announce(opened, None))

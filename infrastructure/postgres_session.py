@@ -21,7 +21,8 @@ from ebbstore.domain.errors import EbbstoreError, StorageError, StoreCorrupt
 from ebbstore.projections.view import Params, Row
 
 _MAX_PREPARED_PARAMS = 16  # longer ones are IN lists, of which there is a variant for each length
-_DRAIN_EVERY = 512
+_FLUSH_EVERY = 16
+_DRAIN_EVERY = 2048
 _TYPES = {"INTEGER": "BIGINT", "BLOB": "BYTEA", "TEXT": 'TEXT COLLATE "C"', "WITHOUT ROWID": ""}
 _DAMAGED_VIEW = ("42P01", "42703", "23505")
 _RETRIED = ("08", "57P", "40P01", "25P03")
@@ -91,6 +92,8 @@ class Session(psycopg.Connection[Any]):
                 self.pgconn.send_query_prepared(name, values, formats, 1)
             else:
                 self.pgconn.send_query_params(_numbered(statement), values, None, formats, 1)
+            if self._unread % _FLUSH_EVERY == _FLUSH_EVERY - 1:
+                self.pgconn.flush()  # so that the server works while the next are prepared
         except psycopg.OperationalError as error:
             raise self._lost(error) from None
         self._unread += 1

@@ -6,6 +6,7 @@ A few MiB wait in memory for the commit. Beyond that, parts are staged in short 
 import threading
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ebbstore.domain import checks
@@ -22,6 +23,7 @@ from ebbstore.domain.refs import (
 from ebbstore.domain.text import INLINE_BYTES
 from ebbstore.infrastructure import blobs, parts, sweeping
 from ebbstore.infrastructure.blobs import Prepared
+from ebbstore.infrastructure.crew import Errand, collect
 from ebbstore.infrastructure.ids import new_id
 from ebbstore.projections.view import Sql
 
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from ebbstore.infrastructure.engine import Engine
 
 _HELD_BYTES = 2 * 2**20
+_ERRAND_BYTES = 16 * 1024
 
 
 def is_quick(value: object) -> bool:
@@ -37,12 +40,14 @@ def is_quick(value: object) -> bool:
 
 
 class Staging:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine", *, batched: bool = False) -> None:
+        self.packing: list[tuple[Prepared, Errand[parts.Part]]] = []
+        self._batched = batched
         self.staged: list[str] = []
         self.busy = threading.Lock()  # held by a thread that may still stage parts
         self._engine = engine
         self._holding: list[Prepared] = []
-        self._held = self._stages = 0
+        self._held = self._packing_bytes = self._stages = 0
         self._renewed: datetime | None = None
         self._cancelled = False
 
@@ -95,14 +100,28 @@ class Staging:
         for number, raw in enumerate(source):
             if self._cancelled:
                 raise Conflict("The write was cancelled.")
-            part = parts.pack(value.blob, number, raw)
+            # The crew helps only if the caller has something else to do meanwhile.
+            overlaps = len(raw) == PART_BYTES or (self._batched and len(raw) >= _ERRAND_BYTES)
+            errand = self._engine.crew.start(partial(parts.pack, value.blob, number, raw), overlaps)
+            self.packing.append((value, errand))
+            self._packing_bytes += len(raw)
+            if self._packing_bytes >= _HELD_BYTES or (self.staged and self._must_renew()):
+                self.finish()
+        if not self._batched:
+            self.finish()
+
+    def finish(self) -> None:
+        """Wait for the parts that are being compressed. A batch calls this before its commit."""
+        packing, self.packing, self._packing_bytes = self.packing, [], 0
+        packed = collect([errand for _, errand in packing])
+        for (value, _), part in zip(packing, packed, strict=True):
             if not value.unsaved:
                 self._holding.append(value)
             value.unsaved.append(part)
             value.stored += len(part.data)
             self._held += len(part.data)
-            if self._held > _HELD_BYTES or (self.staged and self._must_renew()):
-                self._stage()
+        if self._held >= _HELD_BYTES or (self.staged and self._must_renew()):
+            self._stage()
 
     def _stage(self) -> None:
         engine, now = self._engine, self._engine.now()

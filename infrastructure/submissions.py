@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
-from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from ebbstore.domain.records import SubmissionState as State
 from ebbstore.domain.submission import MAX_JOINED, Submission
 from ebbstore.domain.submission_events import SubmissionAdmitted
 from ebbstore.infrastructure import blobs, codec, log, streams
-from ebbstore.infrastructure.transaction import Transaction, writable
+from ebbstore.infrastructure.transaction import Transaction
 from ebbstore.projections import queue
 from ebbstore.projections.view import Sql
 
@@ -68,8 +67,8 @@ def get(sql: Sql, id: str) -> Submission:
     return at(sql, log.entry_of(sql, id, "submission"))
 
 
-def owned(sql: Sql, fence: Fence) -> Submission:
-    snapshot = queue.at(sql, fence.entry)
+def owned(tx: Transaction, fence: Fence) -> Submission:
+    snapshot = tx.ahead.submission(fence.entry)
     if snapshot is None:
         raise AttemptErased(f"Submission {fence.id} was erased. Stop working on it.")
     submission = restore(snapshot)
@@ -100,14 +99,26 @@ def _guests(sql: Sql, host: Submission) -> list[Submission]:
 def claim(tx: Transaction, owner: str, lease: timedelta) -> Claim | bool:
     """The claim, or else whether this gave up on so many that it should be called again."""
     for _ in range(_PAGE):
-        submission = _runnable(tx.sql, tx.now, partial(logger.error, "Skipping a submission. %s"))
+        submission = _runnable_ahead(tx) or _runnable(tx.sql, tx.now, _log_skipped)
         if submission is None:
             return False
         claimed = submission.claim(tx.now, owner, lease)
         save(tx, submission)
         if claimed:
             return Claim(submission, _guests(tx.sql, submission))
+        tx.ahead.forget_runnable()  # the one behind it may be older than those
     return True
+
+
+def _runnable_ahead(tx: Transaction) -> Submission | None:
+    try:
+        return restore(snapshot) if (snapshot := tx.ahead.next_runnable()) else None
+    except StoreCorrupt:
+        return None
+
+
+def _log_skipped(error: StoreCorrupt) -> None:
+    logger.error("Skipping a runnable submission. %s", error)
 
 
 def _runnable(
@@ -135,7 +146,7 @@ def change(
     first: Callable[[Transaction], None] | None = None,
 ) -> Submission:
     """Run a command for an attempt. `first` is a write that also depends on its ownership."""
-    submission = owned(tx.sql, fence)
+    submission = owned(tx, fence)
     command(submission, tx.now)
     if first:
         first(tx)
@@ -148,7 +159,7 @@ def release(tx: Transaction, fence: Fence) -> None:
 
 
 def join(tx: Transaction, fence: Fence) -> Claim:
-    host = owned(tx.sql, fence)
+    host = owned(tx, fence)
     most = MAX_JOINED if host.takes_guests(tx.now) else host.guests
     behind = map(restore, queue.line(tx.sql, host.origin.token, fence.entry, most))
     guests = list(takewhile(lambda guest: guest.state is not State.UNREADY, behind))
@@ -177,7 +188,7 @@ def abort(tx: Transaction, id: str) -> None:
 
 
 def abort_all(tx: Transaction, conversation: str) -> None:
-    found = writable(tx.sql, conversation)
+    found = tx.writable(conversation)
     for submission in _line(tx.sql, found.token) if found else ():
         submission.abort(tx.now)
         save(tx, submission)

@@ -2,26 +2,30 @@
 
 from collections.abc import Iterator
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ebbstore.domain.errors import NotFound, ValueExpired
 from ebbstore.domain.records import Entry, amend, assemble
-from ebbstore.domain.refs import PART_BYTES, Ref, deserialise, is_inline
+from ebbstore.domain.refs import PART_BYTES, Ref, deserialise
 from ebbstore.domain.text import to_bytes
 from ebbstore.infrastructure import codec, values
+from ebbstore.infrastructure.crew import Crew, Errand, collect
 from ebbstore.projections.value_retention import IS_EXPIRED
 from ebbstore.projections.view import Row, Sql, micros, salted
 
 if TYPE_CHECKING:
     from ebbstore.infrastructure.engine import Engine
 
-_BATCH = 100
+_BATCH = 12  # while one batch is decompressed, the next is fetched
+_parse_time = datetime.fromisoformat
 _PAGE = f"""
     SELECT t.position, kind, aggregate, content,
         CASE WHEN message IS NOT NULL
             THEN (SELECT content FROM events WHERE position = message) END,
-        (SELECT {IS_EXPIRED} FROM value_retention WHERE position = t.position AND slot = 0)
+        {IS_EXPIRED}
     FROM timeline t CROSS JOIN events e
+        LEFT JOIN value_retention v ON v.position = e.position AND slot = 0
     WHERE e.position = t.position AND retracted = 0 AND t.position > ? AND t.position < ?
         AND t.token = (SELECT token FROM conversations WHERE name_hash = ?)
     ORDER BY t.position
@@ -41,15 +45,16 @@ def read(
     """`budget` is None for a plain read."""
     now = micros(engine.now())
 
-    def page(sql: Sql) -> tuple[list[Entry], list[int]]:
+    def page(sql: Sql) -> tuple[list[Entry], list[Errand[None]], list[int]]:
         params = (now, *bounds, salted(sql, conversation), limit)
         rows = sql.all(_NEWEST, params)[::-1] if newest else sql.all(_OLDEST, params)
         entries = [_entry(row) for row in rows]
         if budget is None:
-            return entries, []
-        return entries, _fill_small(sql, entries, list(_within(entries, budget)))
+            return entries, [], []
+        return entries, *_fetch_small(sql, engine.crew, entries, budget)
 
-    entries, large = engine.read(page)
+    entries, errands, large = engine.read(page)
+    collect(errands)
     for index in large:
         entry = entries[index]
         assert entry.ref
@@ -71,14 +76,14 @@ def _entry(row: Row) -> Entry:
         ref = value = None
         if "ref" in carrier:
             ref = codec.make_ref(carrier["ref"])
-            if is_inline(ref.kind, ref.size):
+            if not ref.truncated or "exact" in carrier:
                 data = values.checked(ref, to_bytes(carrier.get("exact", ref.preview)))
                 value = deserialise(ref.kind, data)
         made = {
             "position": position,
             "kind": kind,
             "id": id,
-            "at": datetime.fromisoformat(fields["at"]),
+            "at": _parse_time(fields["at"]),
             "role": fields.get("role"),
             "tool": fields.get("tool"),
             "meta": fields.get("meta"),
@@ -99,16 +104,25 @@ def _within(entries: list[Entry], budget: int) -> Iterator[tuple[int, Ref]]:
             yield index, entry.ref
 
 
-def _fill_small(sql: Sql, entries: list[Entry], chosen: list[tuple[int, Ref]]) -> list[int]:
-    """Fill in the values that a batch can fetch, and return the indexes of the rest."""
-    small = [ref for _, ref in chosen if ref.size <= PART_BYTES]
-    found: dict[str, bytes] = {}
+def _fetch_small(
+    sql: Sql, crew: Crew, entries: list[Entry], budget: int
+) -> tuple[list[Errand[None]], list[int]]:
+    """Start to fill in the values that a batch can fetch. Also returns the indexes of the rest."""
+    chosen = list(_within(entries, budget))
+    small = [(index, ref) for index, ref in chosen if ref.size <= PART_BYTES]
+    rest = [index for index, ref in chosen if ref.size > PART_BYTES]
+    errands = []
     for start in range(0, len(small), _BATCH):
-        found |= values.read_small(sql, small[start : start + _BATCH])
-    rest = []
-    for index, ref in chosen:
-        if (data := found.get(ref.sha256)) is None:
-            rest.append(index)
-        else:
-            vars(entries[index])["value"] = deserialise(ref.kind, values.checked(ref, data))
-    return rest
+        batch = small[start : start + _BATCH]
+        rows = values.fetch_small(sql, [ref for _, ref in batch])
+        rest += [index for index, ref in batch if ref.sha256 not in rows]
+        found = [
+            (entries[index], ref, rows[ref.sha256]) for index, ref in batch if ref.sha256 in rows
+        ]
+        errands.append(crew.start(partial(_fill, found), len(small) > _BATCH))
+    return errands, rest
+
+
+def _fill(found: list[tuple[Entry, Ref, Row]]) -> None:
+    for entry, ref, row in found:
+        vars(entry)["value"] = values.unpack_small(ref, *row)

@@ -1,5 +1,6 @@
 """The one write path: events, their sidecars and the views, in one transaction."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -11,6 +12,7 @@ from ebbstore.domain.records import amend
 from ebbstore.domain.submission_events import SubmissionSettled
 from ebbstore.infrastructure import codec
 from ebbstore.infrastructure.log import Head
+from ebbstore.infrastructure.lookahead import Lookahead, Needs
 from ebbstore.projections import conversations
 from ebbstore.projections.view import Sql
 
@@ -18,8 +20,9 @@ from ebbstore.projections.view import Sql
 class Transaction:
     """Shared by all the commands of one commit."""
 
-    def __init__(self, sql: Sql, now: datetime) -> None:
+    def __init__(self, sql: Sql, now: datetime, needs: Sequence[Needs]) -> None:
         self.sql = sql
+        self.ahead = Lookahead(sql, now, needs)
         self.now = now
         self.earliest: datetime | None = None  # the first deadline written, for the scheduler
         self.freed = False  # whether a hold ended, which may have made an old deadline due
@@ -45,6 +48,7 @@ class Transaction:
             codec.encode(event),
         )
         projections.apply(self.sql, position, event)
+        self.ahead.note(event)
         if isinstance(event, SubmissionSettled | ConversationUnpinned):
             self.freed = True
         elif ref := getattr(event, "ref", None):
@@ -54,6 +58,9 @@ class Transaction:
     def arm(self, deadline: datetime | None) -> None:
         if deadline and (self.earliest is None or deadline < self.earliest):
             self.earliest = deadline
+
+    def writable(self, conversation: str) -> conversations.Found | None:
+        return _unerased(conversation, self.ahead.conversation(conversation))
 
     def token_for(self, found: conversations.Found | None) -> int:
         """A new conversation's token is the position of its first event, which is the next."""
@@ -65,7 +72,10 @@ class Transaction:
 
 
 def writable(sql: Sql, conversation: str) -> conversations.Found | None:
-    found = conversations.find(sql, conversation)
+    return _unerased(conversation, conversations.find(sql, conversation))
+
+
+def _unerased(conversation: str, found: conversations.Found | None) -> conversations.Found | None:
     if found and found.erased:
         raise Erased(f"Conversation {conversation!r} was erased. Use another id.")
     return found

@@ -17,7 +17,7 @@ from ebbstore.domain.text import to_bytes
 from ebbstore.infrastructure import blobs, codec, log, parts
 from ebbstore.infrastructure.parts import Part
 from ebbstore.projections import value_retention
-from ebbstore.projections.view import Sql, marks, optional_moment
+from ebbstore.projections.view import Row, Sql, marks, optional_moment
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -129,19 +129,20 @@ def _events(sql: Sql, owner: str) -> Iterator[object]:
         yield from (codec.decode(*row) for row in rows)
 
 
-def read_small(sql: Sql, refs: Sequence[Ref]) -> dict[str, bytes]:
-    """In one query, those of these one-part values that the database holds, by digest."""
-    wanted = {value_retention.fingerprint(sql, ref.sha256): ref for ref in refs}
-    keys = list(wanted)
+def fetch_small(sql: Sql, refs: Sequence[Ref]) -> dict[str, Row]:
+    """In one query, the blob, checksum and data of those one-part values that the database has."""
+    digests = {value_retention.fingerprint(sql, ref.sha256): ref.sha256 for ref in refs}
+    keys = list(digests)
     rows = sql.all(
         "SELECT fingerprint, b.id, checksum, data FROM blobs b CROSS JOIN parts p"
         f" WHERE p.blob = b.id AND number = 0 AND fingerprint IN ({marks(keys)})",
         keys,
     )
-    return {
-        wanted[key].sha256: parts.unpack(wanted[key], blob, 0, checksum, data)
-        for key, blob, checksum, data in rows
-    }
+    return {digests[row[0]]: row[1:] for row in rows}
+
+
+def unpack_small(ref: Ref, blob: str, checksum: bytes, data: bytes) -> Value:
+    return deserialise(ref.kind, checked(ref, parts.unpack(ref, blob, 0, checksum, data)))
 
 
 class ValueFile(io.RawIOBase):

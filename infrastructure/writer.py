@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from ebbstore.domain.errors import EbbstoreError, StorageError, StoreClosed
 from ebbstore.infrastructure.database import Database
+from ebbstore.infrastructure.lookahead import NOTHING, Needs
 from ebbstore.infrastructure.signal import Bell, Signal
 from ebbstore.infrastructure.transaction import Transaction
 from ebbstore.projections.view import Sql
@@ -20,11 +21,12 @@ _MAX_GROUP = 256
 
 
 class Job(Signal, Generic[T]):
-    __slots__ = ("command", "error", "value")
+    __slots__ = ("command", "error", "needs", "value")
 
-    def __init__(self, command: Command[T]) -> None:
+    def __init__(self, command: Command[T], needs: Needs = NOTHING) -> None:
         super().__init__()
         self.command = command
+        self.needs = needs
         self.error: BaseException | None = None
         self.value: T
 
@@ -55,8 +57,8 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._closed = False
 
-    def run(self, command: Command[T]) -> T:
-        job = Job(command)
+    def run(self, command: Command[T], needs: Needs = NOTHING) -> T:
+        job = Job(command, needs)
         if self._queue or self._committing.locked():
             self.submit([job])
             job.wait()
@@ -111,7 +113,7 @@ class Writer:
         jobs = jobs.copy()
 
         def work(sql: Sql) -> tuple[Transaction, bool]:
-            tx = Transaction(sql, self._clock())
+            tx = Transaction(sql, self._clock(), [job.needs for job in jobs])
             start = sql.writes
             for job in jobs:
                 before = sql.writes

@@ -13,7 +13,7 @@ from ebbstore.domain.conversation import (
 from ebbstore.domain.event import EntryAdded, Event
 from ebbstore.domain.records import Conversation
 from ebbstore.domain.submission_events import SubmissionSettled
-from ebbstore.projections.view import Row, Sql, View, micros, salted, scalar
+from ebbstore.projections.view import Row, Sql, View, marks, micros, salted, scalar
 
 view = View(
     {"conversations": ("token",), "totals": ("id",)},
@@ -36,6 +36,7 @@ view = View(
 )
 
 IS_PINNED = "COALESCE((SELECT pinned FROM conversations WHERE token = ?), 0)"
+_FOUND = "SELECT name_hash, token, entries, unsettled, pinned, erased FROM conversations"
 _SELECT = (
     "SELECT c.token, active_at, entries, unsettled, pinned, aggregate, version, topic, content"
     " FROM conversations c CROSS JOIN events e WHERE e.position = c.token AND"
@@ -122,11 +123,15 @@ class Found(NamedTuple):
 
 
 def find(sql: Sql, conversation: str) -> Found | None:
-    row = sql.one(
-        "SELECT token, entries, unsettled, pinned, erased FROM conversations WHERE name_hash = ?",
-        (salted(sql, conversation),),
-    )
-    return None if row is None else Found._make(row)
+    row = sql.one(f"{_FOUND} WHERE name_hash = ?", (salted(sql, conversation),))
+    return None if row is None else Found._make(row[1:])
+
+
+def find_all(sql: Sql, names: list[str]) -> dict[str, Found | None]:
+    hashes = [salted(sql, name) for name in names]
+    rows = sql.all(f"{_FOUND} WHERE name_hash IN ({marks(hashes)})", hashes)
+    found = {row[0]: Found._make(row[1:]) for row in rows}
+    return dict(zip(names, map(found.get, hashes), strict=True))
 
 
 def total(sql: Sql) -> int:

@@ -102,13 +102,14 @@ class Snapshot(NamedTuple):
     admitted: bytes
     outcome_topic: str | None
     outcome: bytes | None
+    token: int
 
 
 def _snapshots(sql: Sql, where: str, params: Params) -> list[Snapshot]:
     rows = sql.all(
         "SELECT s.position, s.id, s.version, state, attempts, lease_until, deadline, abort_at,"
         " stream_id, joined_to, guests,"
-        " (SELECT content FROM events WHERE position = s.position), o.topic, o.content"
+        " (SELECT content FROM events WHERE position = s.position), o.topic, o.content, s.token"
         f" FROM submissions s LEFT JOIN events o ON o.position = s.outcome WHERE {where}",
         params,
     )
@@ -126,11 +127,15 @@ def _snapshot(row: Row) -> Snapshot:
         "joined_to": row[9],
         "guests": row[10],
     }
-    return Snapshot(row[0], row[1], row[2], state, row[11], row[12], row[13])
+    return Snapshot(row[0], row[1], row[2], state, row[11], row[12], row[13], row[14])
 
 
 def at(sql: Sql, position: int) -> Snapshot | None:
     return next(iter(_snapshots(sql, "s.position = ?", (position,))), None)
+
+
+def at_all(sql: Sql, positions: list[int]) -> list[Snapshot]:
+    return _snapshots(sql, f"s.position IN ({marks(positions)})", positions)
 
 
 def _filter(name: Listing, now: datetime) -> tuple[str, Params]:

@@ -14,6 +14,7 @@ from ebbstore.domain.records import Message, Output, Submission
 from ebbstore.domain.refs import Meta, ValueInput
 from ebbstore.domain.text import error_text
 from ebbstore.infrastructure import entries, submissions
+from ebbstore.infrastructure.lookahead import Needs
 from ebbstore.infrastructure.transaction import Transaction
 
 _Change = Callable[[submission.Submission, datetime], None]
@@ -124,7 +125,7 @@ class AsyncAttempt:
             def end(tx: Transaction) -> None:
                 submissions.change(tx, self._fence, change, end_stream)
 
-            await work.run(end)
+            await work.run(end, Needs(submission=self._fence.entry))
 
 
 class Attempt(Blocking[AsyncAttempt]):

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ebbstore.infrastructure.engine import Engine
+from ebbstore.infrastructure.lookahead import NOTHING, Needs
 from ebbstore.infrastructure.signal import Signal
 from ebbstore.infrastructure.writer import Command, Job
 from ebbstore.projections.view import Sql
@@ -33,9 +34,11 @@ class Runtime:
     async def read(self, work: Callable[[Sql], T]) -> T:
         return self.engine.read(work)
 
-    async def write(self, command: Command[T], undo: Callable[[T], None] | None = None) -> T:
+    async def write(
+        self, command: Command[T], undo: Callable[[T], None] | None = None, needs: Needs = NOTHING
+    ) -> T:
         """`undo` gets the result of a write that committed although its caller was cancelled."""
-        return self.engine.write(command)
+        return self.engine.write(command, needs)
 
     async def call(self, work: Callable[[], T], stop: Callable[[], None] | None = None) -> T:
         """With `stop`, a cancelled caller calls it and waits for the work to end."""
@@ -126,11 +129,13 @@ class AsyncRuntime(Runtime):
         await self.open()
         return await asyncio.wrap_future(self._readers.submit(self.engine.read, work))
 
-    async def write(self, command: Command[T], undo: Callable[[T], None] | None = None) -> T:
+    async def write(
+        self, command: Command[T], undo: Callable[[T], None] | None = None, needs: Needs = NOTHING
+    ) -> T:
         if not self.engine.opened:
             await self.open()
         self.engine.require_writable()
-        job, link = Job(command), self._link()
+        job, link = Job(command, needs), self._link()
         done = link.future(job)
         link.send(job)
         try:

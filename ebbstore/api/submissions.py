@@ -15,11 +15,13 @@ from ebbstore.domain.errors import WaitTimeout
 from ebbstore.domain.records import ReconcileReport, Submission
 from ebbstore.domain.refs import Attachment, Meta, ValueInput
 from ebbstore.infrastructure import log, reconcile, submissions
+from ebbstore.infrastructure.lookahead import Needs
 from ebbstore.infrastructure.writer import Job
 from ebbstore.projections import queue
 from ebbstore.projections.view import Sql
 
 LEASE = timedelta(seconds=30)
+_RUNNABLE = Needs(runnable=True)
 
 
 class AsyncSubmissions(Section):
@@ -82,7 +84,7 @@ class AsyncSubmissions(Section):
         """Start a counted attempt at the oldest runnable submission, if there is one."""
         owner, lease = checks.name(owner, "owner"), checks.duration(lease, "lease", zero=False)
         command = partial(submissions.claim, owner=owner, lease=lease)
-        while (claim := await self._runtime.write(command, self._give_back)) is True:
+        while (claim := await self._runtime.write(command, self._give_back, _RUNNABLE)) is True:
             pass
         return AsyncAttempt(self._runtime, claim, lease) if claim else None
 

@@ -13,6 +13,7 @@ from ebbstore.domain.event import EntryAggregate
 from ebbstore.infrastructure import entries, shed
 from ebbstore.infrastructure.blobs import Prepared
 from ebbstore.infrastructure.entries import Draft
+from ebbstore.infrastructure.lookahead import NOTHING, Needs
 from ebbstore.infrastructure.staging import Staging, is_quick
 from ebbstore.infrastructure.transaction import Transaction, writable
 from ebbstore.infrastructure.writer import Command
@@ -62,13 +63,14 @@ class Unit:
 
     async def add(self, draft: Draft) -> EntryAggregate[Any]:
         runtime, engine = self._runtime, self._runtime.engine
-        added = await runtime.write(partial(entries.add, engine=engine, draft=draft))
+        needs = Needs(draft.event.conversation, draft.fence.entry if draft.fence else None)
+        added = await runtime.write(lambda tx: entries.add(tx, engine, draft), None, needs)
         if engine.bucket and draft.for_bucket():
             return await runtime.call(partial(shed.finish, engine, draft, added))
         return added
 
-    async def run(self, command: Command[object]) -> None:
-        await self._runtime.write(command)
+    async def run(self, command: Command[object], needs: Needs = NOTHING) -> None:
+        await self._runtime.write(command, None, needs)
 
     def _roll_back(self, mark: int) -> None:
         while len(self.undo) > mark:
@@ -95,7 +97,7 @@ class Batch(Unit):
             self._commands: list[Command[object]] = []
             self._drafts: list[Draft] = []
             self._keyed: dict[tuple[str, str], EntryAggregate[Any]] = {}
-            self.staging, self.undo = Staging(self._runtime.engine), []
+            self.staging, self.undo = Staging(self._runtime.engine, batched=True), []
             self._owner = self._runtime.caller()
             self._runtime.batches[self._owner] = self
         self._marks.append(len(self.undo))
@@ -135,7 +137,7 @@ class Batch(Unit):
         self.undo.append(self._drafts.pop)
         return added
 
-    async def run(self, command: Command[object]) -> None:
+    async def run(self, command: Command[object], needs: Needs = NOTHING) -> None:
         # The undo comes first, so that Ctrl-C cannot leave a command without one.
         self.undo.append(partial(self._commands.__delitem__, slice(len(self._commands), None)))
         self._commands.append(command)
@@ -162,6 +164,8 @@ class Batch(Unit):
     async def _commit(self) -> None:
         # Copied, because a cancelled caller rolls back while the writer may still be at work.
         commands, engine = self._commands.copy(), self._runtime.engine
+        if commands and self.staging.packing:
+            await self._runtime.call(self.staging.finish, self.staging.cancel)
         if commands:
             await self._runtime.write(lambda tx: [command(tx) for command in commands])
         if engine.bucket:
