@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ebbstore.domain.errors import Conflict, StorageError, ValueCorrupt, ValueMissing
 from ebbstore.infrastructure import blobs, log, parts, tables
 from ebbstore.infrastructure.bucket import sync_folder
-from ebbstore.infrastructure.objects import PARTS_PER_OBJECT, are_sound
+from ebbstore.infrastructure.objects import PARTS_PER_OBJECT
 from ebbstore.infrastructure.rebuild import Progress, rebuild_views
 from ebbstore.infrastructure.schema import salt_of
 from ebbstore.infrastructure.sqlite import SqliteDatabase
@@ -87,7 +87,7 @@ class _Backup:
         for first in range(self._have(out, blob), total, PARTS_PER_OBJECT):
             count = min(PARTS_PER_OBJECT, total - first)
             run = blobs.read_parts(sql, blob, first, count)
-            if len(run) < count or not are_sound(blob, run):
+            if len(run) < count or not parts.are_sound(blob, run):
                 raise ValueCorrupt(f"Blob {blob} is damaged. Run `ebbstore verify`.")
             blobs.insert_parts(out, self._copy, blob, run)
 
@@ -98,7 +98,7 @@ class _Backup:
             for blob, _, _, size, *_, layout in page:
                 while layout and (first := self._have(out, blob)) < parts.count(size):
                     run = self._engine.objects.get(blob, layout, first, PARTS_PER_OBJECT)
-                    if not run or not are_sound(blob, run):
+                    if not run or not parts.are_sound(blob, run):
                         lost = blob
                         break
                     blobs.insert_parts(out, self._copy, blob, run)

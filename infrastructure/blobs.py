@@ -32,6 +32,7 @@ class Prepared:
     unsaved: list[Part] = field(default_factory=list)
     stored: int = 0
     staged: bool = False
+    replaces_object: bool = False
 
 
 def insert_parts(sql: Sql, database: Database, blob: str, unsaved: Iterable[Part]) -> None:
@@ -83,9 +84,13 @@ def keep(tx: Transaction, database: Database, value: Prepared, *, spool: bool = 
     sql, measure, blob = tx.sql, value.measure, value.blob
     fingerprint = value_retention.fingerprint(sql, measure.sha256)
     if twin := sql.one("SELECT id, state FROM blobs WHERE fingerprint = ?", (fingerprint,)):
-        # Good bytes are never thrown away for damaged ones. A staged copy is written already, and
-        # too large to compare under the lock, so it takes the old copy's place unasked.
-        if twin[1] == "uploaded" or (not value.staged and _is_sound(sql, twin[0], measure.size)):
+        # Good bytes are never thrown away for damaged ones. A staged copy or an object cannot be
+        # checked under the lock, so there the new copy takes the old one's place unasked.
+        if twin[1] == "uploaded":
+            if not spool:
+                return False
+            value.replaces_object = True
+        elif not value.staged and _is_sound(sql, twin[0], measure.size):
             return bool(twin[1] == "spooled")
         drop(tx, fingerprint)
         spool = spool or twin[1] == "spooled"
@@ -106,8 +111,7 @@ def keep(tx: Transaction, database: Database, value: Prepared, *, spool: bool = 
 
 def _is_sound(sql: Sql, blob: str, size: int) -> bool:
     run = read_parts(sql, blob, 0, parts.count(size))
-    sound = all(type(data) is bytes and parts.checksum(blob, n, data) == c for n, c, data in run)
-    return sound and len(run) == parts.count(size)
+    return len(run) == parts.count(size) and parts.are_sound(blob, run)
 
 
 def drop(tx: Transaction, fingerprint: bytes) -> int | None:

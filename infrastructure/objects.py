@@ -11,10 +11,6 @@ PARTS_PER_OBJECT = 16
 _PLACE = struct.Struct("<I8s")  # a part's stored length and its checksum
 
 
-def are_sound(blob: str, run: Sequence[Part]) -> bool:
-    return all(type(data) is bytes and parts.checksum(blob, n, data) == c for n, c, data in run)
-
-
 class Objects:
     def __init__(self, bucket: Bucket, store_id: str) -> None:
         self.bucket = bucket

@@ -1,6 +1,7 @@
 """A value's parts: compressed where that gains something, and checked on every read."""
 
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import xxhash
@@ -34,6 +35,10 @@ def count(size: int) -> int:
 def checksum(blob: str, number: int, data: bytes) -> bytes:
     """Seeded with its place, so that a sound part in the wrong place fails too."""
     return xxhash.xxh3_64_digest(data, int(blob[-15:], 16) + number)
+
+
+def are_sound(blob: str, run: Sequence[Part]) -> bool:
+    return all(type(data) is bytes and checksum(blob, n, data) == c for n, c, data in run)
 
 
 def pack(blob: str, number: int, raw: bytes) -> Part:

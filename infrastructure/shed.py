@@ -1,7 +1,6 @@
 """Moves spooled values to the bucket, and deletes the objects of garbage."""
 
 import logging
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from ebbstore.infrastructure import blobs, parts, submissions, sweeping
 from ebbstore.infrastructure.bucket import BucketDown
 from ebbstore.infrastructure.entries import Draft
 from ebbstore.infrastructure.ids import new_id
-from ebbstore.infrastructure.objects import PARTS_PER_OBJECT, are_sound
+from ebbstore.infrastructure.objects import PARTS_PER_OBJECT
 from ebbstore.infrastructure.parts import Part
 from ebbstore.infrastructure.transaction import Transaction
 from ebbstore.projections.value_retention import fingerprint
@@ -46,7 +45,7 @@ def finish(engine: "Engine", draft: Draft, added: EntryAggregate[Any]) -> EntryA
     return added
 
 
-def upload_values(engine: "Engine", values: Iterable[blobs.Prepared]) -> None:
+def upload_values(engine: "Engine", values: list[blobs.Prepared]) -> None:
     """Upload what a write has just spooled. It is already durable, so this never fails it."""
     query = "SELECT id FROM blobs WHERE fingerprint = ? AND state = 'spooled'"
     digests = [value.measure.sha256 for value in values]
@@ -58,6 +57,8 @@ def upload_values(engine: "Engine", values: Iterable[blobs.Prepared]) -> None:
         )
         for blob in dict.fromkeys(filter(None, found)):
             upload(engine, blob)
+        if any(value.replaces_object for value in values):
+            delete_garbage(engine)
     except Exception as error:
         logger.warning("Values stay spooled for now. %s", error)
 
@@ -113,7 +114,7 @@ def _copy(engine: "Engine", source: str, target: str, size: int) -> bytes | None
             return None
         count = min(PARTS_PER_OBJECT, total - first)
         run = engine.read(lambda sql: blobs.read_parts(sql, source, first, count))  # noqa: B023
-        if len(run) < count or not are_sound(source, run):
+        if len(run) < count or not parts.are_sound(source, run):
             return None
         moved = [Part(n, parts.checksum(target, n, data), data) for n, _, data in run]
         placed = engine.objects.put(target, moved)

@@ -234,3 +234,31 @@ def test_an_unmounted_folder_is_an_outage_and_takes_no_uploads(store, bucket):
     drain(store)
     assert contents(bucket) == [b"during"]
     assert store.values.read(during.attachments[0]) == b"during"
+
+
+def test_a_join_stops_at_a_follow_up_that_is_unready(store, monkeypatch):
+    store.submissions.admit("talk", "first")
+    attempt = store.submissions.claim("worker")
+    second = store.submissions.admit("talk", "second")
+    joined = []
+
+    def join():
+        store.submissions.admit("talk", "fourth")
+        joined.extend(attempt.join())
+
+    before_next_put(monkeypatch, join)
+    store.submissions.admit("talk", "third", attachments=[Attachment(b"picture")])
+    assert [follow_up.id for follow_up in joined] == [second.id]
+    assert [follow_up.message.preview for follow_up in attempt.join()] == ["third", "fourth"]
+
+
+@pytest.mark.sqlite_only
+def test_writing_a_value_again_replaces_an_object_that_was_lost(store, bucket, tmp_path):
+    first = admit(store, b"picture")
+    (lost,) = [path for path in (tmp_path / "disk").rglob("*") if path.is_file()]
+    lost.unlink()
+    second = admit(store, b"picture")
+    drain(store)
+    assert [store.values.read(s.attachments[0]) for s in (first, second)] == [b"picture"] * 2
+    assert len(bucket.keys()) == 1
+    assert store.audit.verify().ok
