@@ -26,19 +26,14 @@ def erase(
     ] = None,
     idle: IdleSince = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
-    compact: Annotated[
-        bool | None,
-        typer.Option(help="Rewrite the whole store afterwards.", show_default="on PostgreSQL"),
-    ] = None,
+    # Both databases keep some old copies of rows in their files until those are rewritten.
+    compact: Annotated[bool, typer.Option(help="Rewrite the whole store afterwards.")] = True,
     values: Values = None,
     json: Json = False,
 ) -> None:
     """Erase conversations for good: those named, or all that have been idle for a time."""
     if bool(names) == bool(idle):
         raise typer.BadParameter("Give either conversations or --idle.")
-    if compact is None:
-        # PostgreSQL keeps old versions of rows in its files until a table is rewritten.
-        compact = url.startswith(("postgresql://", "postgres://"))
     with options.changing(url, values) as store, SpooledTemporaryFile(2**20, "w+") as plan:
         count = _plan(_idle(store, idle) if idle else _named(store, names or ()), plan, not yes)
         if not count:
@@ -60,8 +55,8 @@ def erase(
                 _print(name, receipt, json)
         finally:
             if compact:
-                with progress("Compacting"):
-                    store.compact()
+                with progress("Compacting") as advance:
+                    store.compact(progress=advance)
 
 
 def _named(store: Store, names: Iterable[str]) -> list[Conversation]:

@@ -110,9 +110,9 @@ def rebuild(url: Url, values: Values = None, json: Json = False) -> None:
 
 def compact(url: Url, values: Values = None, json: Json = False) -> None:
     """Rewrite the whole store. Writers wait until it is done."""
-    with options.changing(url, values) as store, progress("Compacting"):
+    with options.changing(url, values) as store, progress("Compacting") as advance:
         before = store.stats().file_bytes
-        store.compact()
+        store.compact(progress=advance)
         after = store.stats().file_bytes
     if json:
         emit({"bytes_before": before, "bytes_after": after})

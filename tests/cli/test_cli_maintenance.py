@@ -172,7 +172,7 @@ def test_erase_asks_first(cli, store, url, answer, typed, left):
     answer(typed)
     result = cli("erase", url, "private")
     assert "private  1 entry" in result.err
-    assert "Erase 1 conversation for good? [y/N]" in result.err
+    assert "Erase 1 conversation for good, then compact the store while" in result.err
     assert result.status == len(names(store)) == left
 
 
