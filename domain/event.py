@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from eventsourcing.domain import BaseAggregate, CanMutateAggregate
 from eventsourcing.utils import register_topic, resolve_topic
 
-from ebbstore.domain.records import EntryKind
+from ebbstore.domain.records import EntryKind, assemble
 from ebbstore.domain.refs import Meta, Ref
 
 # The store resolves topics here alone, so a stored topic can never cause an import.
@@ -120,12 +120,11 @@ class EntryAggregate(BaseAggregate[str], Generic[Origin]):
         raise NotImplementedError
 
     def _happen(self, event_class: type[EntryEvent], now: datetime, **fields: object) -> None:
+        """`trigger_event`, without the frozen dataclass's __init__, which is most of its cost."""
         origin = self._origin
-        self.trigger_event(
-            event_class,
-            timestamp=now,
-            conversation=origin.conversation,
-            token=origin.token,
-            entry=origin.entry,
-            **fields,
-        )
+        fields["originator_id"], fields["originator_version"] = self._id, self._version + 1
+        fields["timestamp"], fields["conversation"] = now, origin.conversation
+        fields["token"], fields["entry"] = origin.token, origin.entry
+        event = assemble(event_class, fields)
+        event.mutate(self)
+        self._pending_events.append(event)

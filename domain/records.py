@@ -22,7 +22,7 @@ def assemble(cls: type[T], fields: dict[str, Any]) -> T:
 
 
 def amend(original: T, **changes: object) -> T:
-    return assemble(type(original), vars(original) | changes)
+    return assemble(type(original), original.__dict__ | changes)
 
 
 class SubmissionState(StrEnum):
@@ -140,6 +140,7 @@ class ConversationState:
     retracted: frozenset[str]
     expired: frozenset[str]
     pinned: bool
+    more_after: int | None = None
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from ebbstore.domain.text import to_bytes, to_text, well_formed
 Fields = dict[str, Any]
 _Converters = list[tuple[str, Callable[[Any], Any]]]
 UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, OverflowError)
+_REF_NAMES = frozenset(Ref.__dataclass_fields__)
 _parse_time = datetime.fromisoformat
 
 
@@ -62,7 +63,9 @@ def decode(id: str, version: int, topic: str, content: bytes) -> Event:
         for name, convert in _plan(topic)[1]:
             if name in fields:
                 fields[name] = convert(fields[name])
-        _require_names(event_type, fields)
+        # `assemble` trusts its fields, so a damaged name would surface as an AttributeError.
+        if not fields.keys() <= event_type.__dataclass_fields__.keys():
+            raise KeyError
     except UNREADABLE as error:
         raise unreadable(f"Event {version} of {id!r}") from error
     fields["originator_id"], fields["originator_version"] = id, version
@@ -73,19 +76,9 @@ def unreadable(what: str) -> StoreCorrupt:
     return StoreCorrupt(f"{what} in the log is damaged. Run `ebbstore verify`.")
 
 
-@cache
-def _names(record: type) -> frozenset[str]:
-    return frozenset(field.name for field in dataclasses.fields(record))
-
-
-def _require_names(record: type, fields: Fields) -> None:
-    """`assemble` trusts its fields, so a damaged name would surface as an AttributeError."""
-    if not _names(record).issuperset(fields):
-        raise KeyError
-
-
 def make_ref(fields: Fields) -> Ref:
-    _require_names(Ref, fields)
+    if not fields.keys() <= _REF_NAMES:
+        raise KeyError
     if expires_at := fields["expires_at"]:
         fields["expires_at"] = _parse_time(expires_at)
     return assemble(Ref, fields)

@@ -9,7 +9,7 @@ from ebbstore.domain.conversation import (
     ConversationUnpinned,
     EntriesRetracted,
 )
-from ebbstore.domain.event import EntryAggregate, EntryEvent, ExpiryEvent
+from ebbstore.domain.event import EntryAdded, EntryAggregate, EntryEvent, ExpiryEvent
 from ebbstore.domain.records import ConversationState, LogEntry, assemble
 from ebbstore.domain.refs import ref_id
 from ebbstore.domain.submission import Submission
@@ -57,25 +57,33 @@ class Replay:
         return log.page(sql, self.after, self._until, token=self._token)
 
 
-def state_at(engine: "Engine", conversation: str, position: int) -> ConversationState:
+def state_at(
+    engine: "Engine", conversation: str, position: int, after: int, limit: int
+) -> ConversationState:
+    """Keeps only the first `limit` entries after `after`, so memory follows the page."""
     aggregates: dict[str, EntryAggregate[Any]] = {}
     retracted: set[str] = set()
     expired: set[str] = set()
-    pinned = False
+    pinned, last, more = False, after, False
     replay = Replay(conversation, 0, position)
     while rows := engine.read(replay.page):
         replay.after = rows[-1][4]
         for event in (codec.decode(*row[:4]) for row in rows):
-            if isinstance(event, EntryEvent):
-                id = event.originator_id
-                owner = aggregates[id] = event.mutate(aggregates.get(id))  # type: ignore[assignment]
+            if isinstance(event, EntryAdded) and event.entry > after:
+                if not (more := len(aggregates) >= limit):
+                    aggregates[event.originator_id], last = event.mutate(None), event.entry
+            elif isinstance(event, EntryEvent) and (owner := aggregates.get(event.originator_id)):
+                event.mutate(owner)
                 if isinstance(event, ExpiryEvent):
                     attached = owner.origin.attachments if isinstance(owner, Submission) else ()
-                    expired.update([ref.id for ref in attached] or [ref_id(id)])
+                    expired.update([ref.id for ref in attached] or [ref_id(owner.id)])
             elif isinstance(event, EntriesRetracted):
-                retracted.update(event.ids)
+                retracted.update(aggregates.keys() & event.ids)
             elif isinstance(event, ConversationPinned | ConversationUnpinned):
                 pinned = isinstance(event, ConversationPinned)
+    known = engine.read(lambda sql: conversations.find(sql, conversation))
+    if known and known.erased and aggregates:  # between two pages, so this is only a part
+        return state_at(engine, conversation, position, after, limit)
     found = [aggregate.record() for aggregate in aggregates.values()]
 
     def only(kind: type[records.T]) -> tuple[records.T, ...]:
@@ -89,4 +97,5 @@ def state_at(engine: "Engine", conversation: str, position: int) -> Conversation
         retracted=frozenset(retracted),
         expired=frozenset(expired),
         pinned=pinned,
+        more_after=last if more else None,
     )

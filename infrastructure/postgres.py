@@ -56,10 +56,14 @@ class PostgresDatabase(Database):
         self._turn = threading.Lock()
         self._listener: psycopg.Connection[Any] | None = None
         self._listen_at = float("-inf")
-        self._pool = ConnectionPool(
+        self._pool = self._new_pool()
+
+    def _new_pool(self) -> ConnectionPool[Session]:
+        name, address = self.name, self._address
+        return ConnectionPool(
             connection_class=Session,
             kwargs={**address.options, "autocommit": True},
-            configure=lambda session: session.start(self.name, address.schema),
+            configure=lambda session: session.start(name, address.schema),
             min_size=1,
             max_size=_CONNECTIONS,
             open=False,
@@ -138,11 +142,18 @@ class PostgresDatabase(Database):
                     self._connect(Session).close()  # the pool does not say why it has none
                     raise StorageError(f"Cannot reach {self.name}: {error}") from None
                 time.sleep(0.02)
+            except KeyboardInterrupt:
+                # It may have landed inside the pool, and cost that a slot or its lock for good.
+                fresh = self._new_pool()
+                fresh.open()
+                self._pool = fresh
+                raise
             except PoolClosed:
                 raise StoreClosed(f"{self.name} is closed. Open a new Store.") from None
 
     def _lend_once(self, work: Callable[[Session], T]) -> T:
-        session = self._pool.getconn(timeout=0.5)
+        pool = self._pool
+        session = pool.getconn(timeout=0.5)
         try:
             session.salt = self._salt
             return work(session)
@@ -155,7 +166,7 @@ class PostgresDatabase(Database):
             session.close()
             raise
         finally:
-            self._pool.putconn(session)
+            pool.putconn(session)
 
     def read(self, work: Callable[[Sql], T]) -> T:
         def snapshot(session: Session) -> T:

@@ -7,7 +7,7 @@ for one round trip a read, not one a statement.
 import re
 import secrets
 import select
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import count
 from typing import Any
@@ -18,7 +18,7 @@ from psycopg.pq import DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGresult
 
 from ebbstore.domain.errors import EbbstoreError, StorageError, StoreCorrupt
-from ebbstore.projections.view import Params, Row
+from ebbstore.projections.view import Params, Row, T
 
 _MAX_PREPARED_PARAMS = 16  # longer ones are IN lists, of which there is a variant for each length
 _FLUSH_EVERY = 16
@@ -171,6 +171,9 @@ class Session(psycopg.Connection[Any]):
         self._rows.set_pgresult(result)
         rows: list[Row] = self._rows.load_rows(0, result.ntuples, tuple)
         return rows
+
+    def map(self, convert: Callable[[Row], T], query: str, params: Params, /) -> list[T]:
+        return list(map(convert, self.all(query, params)))
 
     def one(self, query: str, params: Params = (), /) -> Row | None:
         rows = self.all(query, params)

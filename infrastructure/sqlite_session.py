@@ -2,12 +2,13 @@
 
 import re
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
 from ebbstore.domain.errors import EbbstoreError, StorageError, StoreCorrupt
-from ebbstore.projections.view import Params, Row
+from ebbstore.projections.view import Params, Row, T
 
 BUSY_SECONDS = 30
 _DAMAGE = {"SQLITE_CORRUPT", "SQLITE_NOTADB"}
@@ -55,6 +56,13 @@ class Session:
     def all(self, query: str, params: Params = (), /) -> list[Row]:
         try:
             return self._cursor.execute(query, cast(Any, params)).fetchall()
+        except _ERRORS as error:
+            raise translate(self.path, error) from error
+
+    def map(self, convert: Callable[[Row], T], query: str, params: Params, /) -> list[T]:
+        try:
+            with closing(self.connection.execute(query, cast(Any, params))) as rows:
+                return list(map(convert, rows))
         except _ERRORS as error:
             raise translate(self.path, error) from error
 

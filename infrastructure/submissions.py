@@ -24,9 +24,16 @@ logger = logging.getLogger("ebbstore")
 class Fence(NamedTuple):
     """Names an attempt. Its writes go through only while it owns the submission."""
 
-    entry: int
-    id: str
+    admitted: SubmissionAdmitted
     number: int
+
+    @property
+    def entry(self) -> int:
+        return self.admitted.entry
+
+    @property
+    def id(self) -> str:
+        return self.admitted.originator_id
 
 
 class Claim(NamedTuple):
@@ -35,13 +42,12 @@ class Claim(NamedTuple):
 
     @property
     def fence(self) -> Fence:
-        claimed = self.submission
-        return Fence(claimed.origin.entry, claimed.id, claimed.attempts)
+        return Fence(self.submission.origin, self.submission.attempts)
 
 
-def restore(snapshot: queue.Snapshot) -> Submission:
+def restore(snapshot: queue.Snapshot, known: SubmissionAdmitted | None = None) -> Submission:
     id, version = snapshot.id, snapshot.version
-    admitted: Any = codec.decode(id, 1, SubmissionAdmitted.TOPIC, snapshot.admitted)
+    admitted: Any = known or codec.decode(id, 1, SubmissionAdmitted.TOPIC, snapshot.admitted)
     submission: Submission = admitted.mutate(None)
     vars(submission).update(snapshot.state)
     submission.version = version
@@ -71,7 +77,7 @@ def owned(tx: Transaction, fence: Fence) -> Submission:
     snapshot = tx.ahead.submission(fence.entry)
     if snapshot is None:
         raise AttemptErased(f"Submission {fence.id} was erased. Stop working on it.")
-    submission = restore(snapshot)
+    submission = restore(snapshot, fence.admitted)
     submission.require_owner(fence.number)
     return submission
 

@@ -17,7 +17,8 @@ from ebbstore.projections.view import Row, Sql, micros, salted
 if TYPE_CHECKING:
     from ebbstore.infrastructure.engine import Engine
 
-_BATCH = 12  # while one batch is decompressed, the next is fetched
+_BATCH = 100
+_ERRAND = 6
 _parse_time = datetime.fromisoformat
 _PAGE = f"""
     SELECT t.position, kind, aggregate, content,
@@ -47,8 +48,7 @@ def read(
 
     def page(sql: Sql) -> tuple[list[Entry], list[Errand[None]], list[int]]:
         params = (now, *bounds, salted(sql, conversation), limit)
-        rows = sql.all(_NEWEST, params)[::-1] if newest else sql.all(_OLDEST, params)
-        entries = [_entry(row) for row in rows]
+        entries = sql.map(_entry, _NEWEST if newest else _OLDEST, params)[:: -1 if newest else 1]
         if budget is None:
             return entries, [], []
         return entries, *_fetch_small(sql, engine.crew, entries, budget)
@@ -119,7 +119,9 @@ def _fetch_small(
         found = [
             (entries[index], ref, rows[ref.sha256]) for index, ref in batch if ref.sha256 in rows
         ]
-        errands.append(crew.start(partial(_fill, found), len(small) > _BATCH))
+        for first in range(0, len(found), _ERRAND):
+            fill = partial(_fill, found[first : first + _ERRAND])
+            errands.append(crew.start(fill, len(found) > _ERRAND))
     return errands, rest
 
 

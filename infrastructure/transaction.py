@@ -16,11 +16,13 @@ from ebbstore.infrastructure.lookahead import Lookahead, Needs
 from ebbstore.projections import conversations
 from ebbstore.projections.view import Sql
 
+_FREEING = (SubmissionSettled, ConversationUnpinned)
+
 
 class Transaction:
     """Shared by all the commands of one commit."""
 
-    def __init__(self, sql: Sql, now: datetime, needs: Sequence[Needs]) -> None:
+    def __init__(self, sql: Sql, now: datetime, needs: Sequence[Needs] = ()) -> None:
         self.sql = sql
         self.ahead = Lookahead(sql, now, needs)
         self.now = now
@@ -49,7 +51,7 @@ class Transaction:
         )
         projections.apply(self.sql, position, event)
         self.ahead.note(event)
-        if isinstance(event, SubmissionSettled | ConversationUnpinned):
+        if isinstance(event, _FREEING):
             self.freed = True
         elif ref := getattr(event, "ref", None):
             self.arm(ref.expires_at)

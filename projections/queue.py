@@ -72,7 +72,7 @@ def _changed(sql: Sql, position: int, event: events.SubmissionEvent) -> None:
             (position, event.originator_id, event.token, changes["state"], changes["lane"]),
         )
     else:
-        values = [micros(v) if isinstance(v, datetime) else v for v in changes.values()]
+        values = [micros(v) if type(v) is datetime else v for v in changes.values()]
         sql.run(_update(tuple(changes)), (*values, event.originator_version, event.entry))
     if state is State.QUEUED or "outcome" in changes:
         # Only a conversation's oldest unsettled submission can be runnable.

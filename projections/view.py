@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 from ebbstore.domain.event import Event
 
+T = TypeVar("T")
 Row: TypeAlias = tuple[Any, ...]
 Params: TypeAlias = Sequence[object]
 
@@ -24,6 +25,9 @@ class Sql(Protocol):
     def many(self, statement: str, rows: Iterable[Params], /) -> None: ...
     def one(self, query: str, params: Params = (), /) -> Row | None: ...
     def all(self, query: str, params: Params = (), /) -> list[Row]: ...
+    def map(self, convert: Callable[[Row], T], query: str, params: Params, /) -> list[T]:
+        """Like `all`, but each row is converted and dropped in turn, so its memory is reused."""
+
     def has_table(self, table: str, /) -> bool: ...
     def define(self, script: str, /) -> None:
         """Run DDL that is written in SQLite's dialect."""

@@ -84,13 +84,24 @@ class AsyncAudit(Section):
         """Like `replay`, and then live, until the store is closed."""
         return LiveLog(self._runtime, _after(after), (), history.log_entry)
 
-    async def state_at(self, conversation: str, position: int) -> ConversationState:
-        """The conversation's records as they stood just after this position."""
-        name, position = (
+    async def state_at(
+        self,
+        conversation: str,
+        position: int,
+        *,
+        after: int | None = None,
+        limit: int | None = None,
+    ) -> ConversationState:
+        """The conversation's records as they stood just after this position, all or a page."""
+        read = partial(
+            history.state_at,
+            self._engine,
             checks.name(conversation, "conversation"),
             checks.count(position, "position"),
+            checks.position(after, "after", 0),
+            checks.last_position(limit, "limit"),
         )
-        return await self._runtime.call(partial(history.state_at, self._engine, name, position))
+        return await self._runtime.call(read)
 
     async def verify(self, seal: str | None = None, *, progress: Progress = silent) -> Verification:
         """Check the chain, the views and the values, and that the log still holds an old seal."""

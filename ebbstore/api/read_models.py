@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 from typing import Any, Self
 
 from eventsourcing.projection import ApplicationSubscription, Projection
@@ -49,7 +50,6 @@ class AsyncProjectionRun:
         self._events = ApplicationSubscription(application, done, known_topics(projection.topics))
         self._error: BaseException | None = None
         self._ended = Signal()
-        threading.Thread(None, self._serve, "ebb-projection", daemon=True).start()
 
     def _serve(self) -> None:
         try:
@@ -95,6 +95,13 @@ class AsyncProjectionRun:
 
     async def __aexit__(self, *_: object) -> None:
         await self.stop()
+
+
+async def start_run(runtime: Runtime, projection: Projection[Any]) -> AsyncProjectionRun:
+    run = await runtime.call(partial(AsyncProjectionRun, runtime, projection))
+    # Only now, so that a cancelled caller leaves no thread that nobody could stop.
+    threading.Thread(None, run._serve, "ebb-projection", daemon=True).start()
+    return run
 
 
 class ProjectionRun(BlockingContext[AsyncProjectionRun]):

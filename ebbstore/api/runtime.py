@@ -16,7 +16,7 @@ from ebbstore.infrastructure.writer import Command, Job
 from ebbstore.projections.view import Sql
 
 if TYPE_CHECKING:
-    from ebbstore.api.units import Batch
+    from ebbstore.api.batch import Batch
 
 T = TypeVar("T")
 
@@ -108,7 +108,8 @@ class AsyncRuntime(Runtime):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        # Two pools, so that long uploads and audits cannot hold up short reads.
+        # Apart, so that stalled uploads hold up no other call, and long audits no short read.
+        self._uploaders = ThreadPoolExecutor(32, "ebb-upload")
         self._readers = ThreadPoolExecutor(4, "ebb-read")
         self._callers = ThreadPoolExecutor(32, "ebb-call")
         self._local = threading.local()
@@ -149,7 +150,7 @@ class AsyncRuntime(Runtime):
 
     async def call(self, work: Callable[[], T], stop: Callable[[], None] | None = None) -> T:
         await self.open()
-        running = asyncio.wrap_future(self._callers.submit(work))
+        running = asyncio.wrap_future((self._uploaders if stop else self._callers).submit(work))
         if stop is None:
             return await running
         try:
@@ -173,5 +174,5 @@ class AsyncRuntime(Runtime):
     async def close(self) -> None:
         self._link().flush()
         await asyncio.shield(asyncio.to_thread(self.engine.close))
-        self._readers.shutdown(wait=False)
-        self._callers.shutdown(wait=False)
+        for pool in (self._readers, self._callers, self._uploaders):
+            pool.shutdown(wait=False)

@@ -12,15 +12,16 @@ from eventsourcing.persistence import Tracking
 from eventsourcing.projection import ApplicationSubscription, Projection
 
 from ebbstore.api.audit import AsyncAudit, Audit, LiveLog
+from ebbstore.api.batch import Batch, BlockingBatch
 from ebbstore.api.bridge import BlockingContext, Opening, blocking, finish
 from ebbstore.api.conversations import AsyncConversations, Conversations
 from ebbstore.api.messages import AsyncMessages, Messages
 from ebbstore.api.outputs import AsyncOutputs, Outputs
-from ebbstore.api.read_models import AsyncProjectionRun, ProjectionRun, known_topics
+from ebbstore.api.read_models import AsyncProjectionRun, ProjectionRun, known_topics, start_run
 from ebbstore.api.runtime import AsyncRuntime, Runtime
 from ebbstore.api.streams import AsyncStreams, Streams
 from ebbstore.api.submissions import AsyncSubmissions, Submissions
-from ebbstore.api.units import Batch, BlockingBatch, open_batch
+from ebbstore.api.units import open_batch
 from ebbstore.api.values import AsyncValues, Values
 from ebbstore.domain import checks
 from ebbstore.domain.event import Event
@@ -100,7 +101,7 @@ class AsyncStore:
 
     def project(self, projection: Projection[Any]) -> Opening[AsyncProjectionRun]:
         """Run an `eventsourcing` projection, from the position that its view has recorded."""
-        return Opening(self._runtime.call(partial(AsyncProjectionRun, self._runtime, projection)))
+        return Opening(start_run(self._runtime, projection))
 
     async def close(self) -> None:
         """Flush open streams and stop the threads. Closing twice is fine."""

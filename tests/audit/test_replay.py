@@ -180,3 +180,18 @@ def test_a_bad_position_is_refused(store, position):
     ):
         with pytest.raises(InvalidInput):
             call()
+
+
+def test_the_pages_of_a_past_state_add_up_to_the_whole(store, clock):
+    chat(store)
+    clock.advance(days=8)
+    drain(store)
+    whole = store.audit.state_at("chat", head(store))
+    pages = [store.audit.state_at("chat", head(store), limit=2)]
+    while after := pages[-1].more_after:
+        pages.append(store.audit.state_at("chat", head(store), after=after, limit=2))
+    assert len(pages) > 2 and whole.expired and whole.more_after is None
+    for kind in ("submissions", "messages", "outputs", "streams"):
+        assert sum((getattr(page, kind) for page in pages), ()) == getattr(whole, kind)
+    for ids in ("expired", "retracted"):
+        assert {id for page in pages for id in getattr(page, ids)} == getattr(whole, ids)

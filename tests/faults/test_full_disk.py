@@ -3,7 +3,7 @@
 import io
 import os
 import resource
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -92,6 +92,8 @@ def streams(path):
                 writer.complete()
             assert [chunk.data for chunk in store.streams.read(writer.id)] == ["one "]
         eventually(lambda: store.streams.get(writer.id).chunk_count == 2)
+        with suppress(StorageError):
+            writer.flush()  # reports a background write that failed since the last call, if one did
         writer.append("three")
         assert store.values.read(writer.complete().message) == "one two three"
 

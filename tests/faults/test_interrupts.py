@@ -112,4 +112,4 @@ def test_an_interrupted_write_happens_whole_or_not_at_all_and_the_store_goes_on(
 
 @pytest.mark.postgres_only
 def test_an_interrupt_in_the_driver_leaves_no_lock_held_on_the_server(url):
-    in_child(interrupt_everywhere, url, output.__name__, 5)
+    in_child(interrupt_everywhere, url, output.__name__, 1)

@@ -190,6 +190,7 @@ BY_PARAMETER = {
 # Where a name means something else than it does in the table above.
 BY_METHOD = {
     "audit.replay": {"conversation": NAME.or_none()},
+    "audit.state_at": {"limit": COUNT.or_none()},
     "conversations.list": {"after": CURSOR},
     "run.wait": {"position": POSITION._replace(good=0, odd=(None,))},
     "streams.follow": {"after": SEQ},
