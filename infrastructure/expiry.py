@@ -123,7 +123,7 @@ def salvage(engine: "Engine", id: str) -> None:
         return
     staging = Staging(engine)
     try:
-        text = streams.text(engine, found.origin, salvaging=True)
+        text = streams.text(engine, found.origin, found.chunk_count, salvaging=True)
         message = staging.add_pieces(Measure("text"), text)
 
         def keep(tx: Transaction) -> None:

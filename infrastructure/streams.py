@@ -113,11 +113,16 @@ def is_live(sql: Sql, started: StreamStarted) -> bool:
     return state == State.STREAMING
 
 
-def text(engine: "Engine", started: StreamStarted, *, salvaging: bool = False) -> Iterator[bytes]:
-    """The stored chunks joined, in pieces. A salvage takes what there is before any damage."""
+def text(
+    engine: "Engine", started: StreamStarted, count: int, *, salvaging: bool = False
+) -> Iterator[bytes]:
+    """`count` chunks joined, in pieces. A salvage takes what there is before any damage."""
     seq = 0
     try:
-        while chunks := engine.read(lambda sql: segments.page(sql, started, seq)):  # noqa: B023
+        while seq < count:
+            chunks = engine.read(lambda sql: segments.page(sql, started, seq))  # noqa: B023
+            if not chunks:
+                return
             seq += len(chunks)
             yield b"".join(chunks)
     except ValueCorrupt:

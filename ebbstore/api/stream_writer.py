@@ -161,7 +161,7 @@ class AsyncStreamWriter:
         self._finished, self._outlet.ended = finished, ended
 
     async def _joined(self, work: Unit) -> Prepared:
-        text = streams.text(self._runtime.engine, self._outlet.started)
+        text = streams.text(self._runtime.engine, self._outlet.started, self._outlet.seq)
         return await work.off_loop(partial(work.staging.add_pieces, Measure("text"), text))
 
 
