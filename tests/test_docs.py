@@ -40,6 +40,16 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES if f"(docs/{page})" not in readme] == ["README.md"]
 
 
+def test_the_readme_shows_the_backend_that_is_tested():
+    backend = (ROOT / "examples/chat/minimal.py").read_text()
+    assert f"```py\n{backend}```" in PAGES["README.md"].read_text()
+
+
+def test_the_readme_repeats_the_current_figures():
+    rows = re.findall(r"^\|.*(?:as fast|of it) \|", PAGES["README.md"].read_text(), re.MULTILINE)
+    assert rows and [row for row in rows if row not in PAGES["performance.md"].read_text()] == []
+
+
 @pytest.mark.parametrize("name", ebbstore.__all__)
 def test_the_reference_has_every_public_name_and_field(name):
     assert re.search(rf"\b{name}\b", REFERENCE)
