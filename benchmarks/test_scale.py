@@ -38,6 +38,11 @@ def test_a_million_events(bench, tmp_path):
     sizes = {"large": bench.size(1_000_000, 300), "small": bench.size(10_000, 200)}
     for name, events in sizes.items():
         asyncio.run(grow(tmp_path / name, events))
+    # The large file takes minutes to write, in which the system may drop it from its cache alone.
+    for name in sizes:
+        with open(tmp_path / name, "rb") as file:
+            while file.read(2**20):
+                pass
 
     def claim(name, number):
         stores[name].submissions.admit(f"new {number}", "request")
