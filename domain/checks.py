@@ -15,10 +15,10 @@ MAX_NAME = 256
 MAX_META = 4096
 # Longer durations are cut to this, so that every deadline is a valid datetime.
 LONGEST = timedelta(days=365_000)
-_LARGEST = 2**62
+LARGEST = 2**62
 # The other surrogates are how Python spells a file name that is not UTF-8.
 _NOT_IN_A_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
-_ID = re.compile(r"[0-9a-f]{32}")
+ID = re.compile(r"[0-9a-f]{32}")
 
 
 def wrong_type(what: str, wanted: str, value: object) -> InvalidInput:
@@ -44,7 +44,7 @@ def optional_name(value: object, what: str) -> str | None:
 def record_id(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise wrong_type(f"The id of a {what}", "a str", value)
-    if not _ID.fullmatch(value):
+    if not ID.fullmatch(value):
         raise no_such(what, value)
     return value
 
@@ -122,7 +122,7 @@ def count(value: object, what: str, least: int = 0) -> int:
         raise wrong_type(what, "an int", value)
     if value < least:
         raise InvalidInput(f"{what} must be at least {least}.")
-    return min(int(value), _LARGEST)
+    return min(int(value), LARGEST)
 
 
 def position(value: object, what: str, default: int) -> int:
@@ -130,4 +130,4 @@ def position(value: object, what: str, default: int) -> int:
 
 
 def last_position(value: object, what: str) -> int:
-    return position(value, what, _LARGEST)
+    return position(value, what, LARGEST)

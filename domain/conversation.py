@@ -1,16 +1,29 @@
 """What happens to a conversation as a whole. Each of these events stands alone."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ebbstore.domain.event import Event
 
 
 @dataclass(frozen=True, kw_only=True)
-class EntriesRetracted(Event):
-    TOPIC = "ebb.conversation.retracted"
+class VisibilityChanged(Event):
+    HIDES: ClassVar[bool]
 
     ids: tuple[str, ...]
     entries: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EntriesRetracted(VisibilityChanged):
+    TOPIC = "ebb.conversation.retracted"
+    HIDES = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class EntriesRestored(VisibilityChanged):
+    TOPIC = "ebb.conversation.restored"
+    HIDES = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,7 +49,7 @@ class StreamStarted(StreamEvent, EntryAdded):
 
 @dataclass(frozen=True, kw_only=True)
 class StreamExtended(StreamEvent):
-    """The deadline came, and there were newer chunks."""
+    """The deadline came, and there were newer chunks, or an attempt with a lease."""
 
     TOPIC = "ebb.stream.extended"
 
@@ -151,10 +151,15 @@ class Stream(EntryAggregate[StreamStarted]):
             due = self._abandoned_at(last_chunk)
             self._happen(StreamInterrupted, now, chunk_count=chunk_count, due=due)
 
-    def review(self, now: datetime, chunk_count: int, last_chunk: datetime | None) -> None:
-        """At its deadline, a live stream is either still emitting or abandoned."""
+    def review(
+        self, now: datetime, chunk_count: int, last_chunk: datetime | None, lease: datetime | None
+    ) -> None:
+        """At its deadline, a stream is abandoned unless it emits or its attempt holds a lease."""
         if self.state is State.STREAMING and self.due and self.due <= now:
-            if (due := self._abandoned_at(last_chunk)) > now:
+            due = self._abandoned_at(last_chunk)
+            if due <= now and lease and lease > now:
+                due = max(lease, self._abandoned_at(now))
+            if due > now:
                 self._happen(StreamExtended, now, due=due)
             else:
                 self.interrupt(now, chunk_count, last_chunk)

@@ -5,6 +5,7 @@ from ebbstore.domain.conversation import (
     ConversationForked,
     ConversationPinned,
     ConversationUnpinned,
+    EntriesRestored,
     EntriesRetracted,
 )
 from ebbstore.domain.event import EntryAdded, Event, ExpiryEvent, ValueEvent
@@ -45,6 +46,7 @@ __all__ = [
     "ConversationForked",
     "ConversationPinned",
     "ConversationUnpinned",
+    "EntriesRestored",
     "EntriesRetracted",
     "EntryAdded",
     "Event",

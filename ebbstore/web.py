@@ -1,5 +1,6 @@
 """Server-sent events for a stream or a submission, to return from the host's own route."""
 
+import asyncio
 import base64
 import json
 import logging
@@ -33,7 +34,8 @@ from ebbstore.domain.text import to_text
 __all__ = ["stream_response", "submission_response"]
 
 _RECONNECT_MS = 1000
-_CURSOR = re.compile(r"([0-9a-f]{32})\.([0-9]{1,18})\.([0-9]{1,18}|result|end)")
+_CHUNKS_A_TURN = 64
+_CURSOR = re.compile(f"({checks.ID.pattern})" r"\.([0-9]{1,18})\.([0-9]{1,18}|result|end)")
 
 logger = logging.getLogger("ebbstore")
 
@@ -130,6 +132,8 @@ class _Events(ABC):
             async for chunk in self._store.streams.follow(stream_id, after=self._held - 1):
                 self._held = chunk.seq + 1
                 yield self._event("chunk", chunk.data)
+                if self._held % _CHUNKS_A_TURN == 0:
+                    await asyncio.sleep(0)  # stored chunks and a quick client never suspend
             if self._held:
                 return
             # With no chunks, a message that was given to `complete` is all there is to show.

@@ -89,7 +89,7 @@ class Engine:
         self.watcher = Watcher(self.database)
         self.buffer = Buffer(self.writer.run, limits, self.require_open)
         self.application = EbbApplication(self)
-        self._forks = _forks
+        self._forks: int | None = None  # as of the first try to open
         self._changing = threading.Lock()
         self._scheduler: Scheduler | None = None
         if checks.flag(scheduler, "scheduler") and not read_only:
@@ -101,12 +101,11 @@ class Engine:
             if self.opened:
                 return
             self.require_open()
+            self._forks = _forks
             try:
                 self._open()
             except BaseException:
-                self.closed = True
-                self.writer.close()
-                self.database.close()
+                self.database.close()  # the next call tries again
                 raise
             self.opened = True
 
@@ -126,7 +125,7 @@ class Engine:
             self._scheduler.start()
 
     def close(self) -> None:
-        if self._forks != _forks:
+        if self._forks not in (_forks, None):
             return
         with self._changing:
             if self.closed:
@@ -145,7 +144,7 @@ class Engine:
     def require_open(self) -> None:
         if self.closed:
             raise StoreClosed(f"{self.database.name} is closed. Open a new Store.")
-        if self._forks != _forks:
+        if self._forks not in (_forks, None):
             raise StoreClosed("This store was opened before fork(). Open a new one in the child.")
 
     def require_writable(self) -> None:

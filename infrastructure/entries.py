@@ -1,11 +1,11 @@
-"""Commands that add entries to a timeline, or hide them."""
+"""Commands that add entries to a timeline, hide them or show them again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ebbstore.domain import checks
-from ebbstore.domain.conversation import EntriesRetracted
+from ebbstore.domain.conversation import VisibilityChanged
 from ebbstore.domain.errors import Conflict, NotFound
 from ebbstore.domain.event import EntryAdded, EntryAggregate
 from ebbstore.domain.records import amend
@@ -110,24 +110,28 @@ def at(sql: Sql, position: int) -> EntryAggregate[Any]:
     return aggregate
 
 
-def retract(
-    tx: Transaction, conversation: str, ids: Sequence[str], fence: submissions.Fence | None = None
-) -> int:
-    """Returns how many of the entries were still visible."""
+def set_visibility(
+    tx: Transaction,
+    change: type[VisibilityChanged],
+    conversation: str,
+    ids: Sequence[str],
+    fence: submissions.Fence | None = None,
+) -> None:
+    """Entries that are already as wanted are left out of the event."""
     if fence:
         submissions.owned(tx, fence)
     found = tx.writable(conversation)
-    visible: dict[str, int] = {}
+    changed: dict[str, int] = {}
     for id in ids:
         row = log.first_of(tx.sql, checks.record_id(id, "entry"))
         if not found or not row or row[2] != found.token or row[1].startswith("ebb.conversation."):
             raise NotFound(f"Conversation {conversation!r} has no entry with the id {id!r}.")
-        if timeline.is_visible(tx.sql, found.token, row[0]):
-            visible[id] = row[0]
-    pairs = list(visible.items())
+        if timeline.is_visible(tx.sql, found.token, row[0]) == change.HIDES:
+            changed[id] = row[0]
+    pairs = list(changed.items())
     for start in range(0, len(pairs), _IDS_PER_EVENT):
         some, entries = zip(*pairs[start : start + _IDS_PER_EVENT], strict=True)
-        event = EntriesRetracted(
+        event = change(
             originator_id=new_id(),
             timestamp=tx.now,
             conversation=conversation,
@@ -135,4 +139,3 @@ def retract(
             entries=entries,
         )
         tx.announce(event, found)
-    return len(pairs)

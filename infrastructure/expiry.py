@@ -111,7 +111,8 @@ def _expire_values(tx: Transaction, entry: int) -> int:
 
 def _review(tx: Transaction, id: str) -> int:
     if stream := streams.find(tx.sql, id):
-        stream.review(tx.now, *segments.last(tx.sql, stream.origin.entry))
+        count, last_chunk = segments.last(tx.sql, stream.origin.entry)
+        stream.review(tx.now, count, last_chunk, streams.lease(tx.sql, stream))
         streams.save(tx, stream)
     return 0
 

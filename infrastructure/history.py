@@ -7,7 +7,7 @@ from ebbstore.domain import records
 from ebbstore.domain.conversation import (
     ConversationPinned,
     ConversationUnpinned,
-    EntriesRetracted,
+    VisibilityChanged,
 )
 from ebbstore.domain.event import EntryAdded, EntryAggregate, EntryEvent, ExpiryEvent
 from ebbstore.domain.records import ConversationState, LogEntry, assemble
@@ -77,8 +77,9 @@ def state_at(
                 if isinstance(event, ExpiryEvent):
                     attached = owner.origin.attachments if isinstance(owner, Submission) else ()
                     expired.update([ref.id for ref in attached] or [ref_id(owner.id)])
-            elif isinstance(event, EntriesRetracted):
-                retracted.update(aggregates.keys() & event.ids)
+            elif isinstance(event, VisibilityChanged):
+                change = retracted.update if event.HIDES else retracted.difference_update
+                change(aggregates.keys() & event.ids)
             elif isinstance(event, ConversationPinned | ConversationUnpinned):
                 pinned = isinstance(event, ConversationPinned)
     known = engine.read(lambda sql: conversations.find(sql, conversation))

@@ -129,7 +129,12 @@ def page(
 
 
 def history(
-    sql: Sql, id: str, after: int = -1, until: int = 2**62, limit: int = 2**62, order: str = "ASC"
+    sql: Sql,
+    id: str,
+    after: int = -1,
+    until: int = checks.LARGEST,
+    limit: int = checks.LARGEST,
+    order: str = "ASC",
 ) -> list[Row]:
     """One aggregate's rows of aggregate, version, topic and content."""
     return sql.all(

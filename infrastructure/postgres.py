@@ -85,6 +85,7 @@ class PostgresDatabase(Database):
             self.settings = schema.read_settings(session)
             self._set_clock(session)
         self._salt = schema.salt_of(self.settings)
+        self._pool = self._new_pool()  # an earlier failure may have closed the last
         self._pool.open()
 
     def _connect(self, kind: type[T]) -> T:

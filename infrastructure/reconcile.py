@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.errors import StorageError, StoreClosed
 from ebbstore.domain.records import ReconcileReport, SubmissionState
 from ebbstore.infrastructure import shed, submissions
@@ -64,7 +65,7 @@ def _upload(engine: "Engine", patient: bool) -> int:
     readied, after = 0, ""
     if patient and engine.objects.bucket.rest():
         return readied
-    due_by = micros(engine.now()) if patient else 2**62
+    due_by = micros(engine.now()) if patient else LARGEST
     try:
         while page := engine.read(partial(shed.spooled, after=after, due_by=due_by, limit=_BATCH)):
             for blob in page:

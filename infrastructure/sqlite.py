@@ -56,6 +56,7 @@ class SqliteDatabase(Database):
     def open(self, values: str | None) -> None:
         if sqlite3.sqlite_version_info < (3, 35):
             raise StorageError(f"SQLite {sqlite3.sqlite_version} is too old; 3.35 is needed.")
+        self._pool = Pool(self.path, self._connect)  # a fork or a failure may have closed the last
         try:
             self._look_before_opening()
             if not self._read_only:

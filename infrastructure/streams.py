@@ -57,10 +57,21 @@ def save(tx: Transaction, stream: Stream) -> None:
 
 def holder(sql: Sql, stream: Stream) -> str | None:
     """The stream's submission, while that is unsettled."""
+    snapshot = _submission(sql, stream)
+    return snapshot.id if snapshot and not snapshot.outcome else None
+
+
+def lease(sql: Sql, stream: Stream) -> datetime | None:
+    """Until when the attempt that writes a live stream holds its submission."""
+    snapshot = _submission(sql, stream)
+    until: datetime | None = snapshot.state["lease_until"] if snapshot else None
+    return until
+
+
+def _submission(sql: Sql, stream: Stream) -> queue.Snapshot | None:
     id = stream.origin.submission
     first = log.first_of(sql, id) if id else None
-    snapshot = queue.at(sql, first[0]) if first else None
-    return id if snapshot and not snapshot.outcome else None
+    return queue.at(sql, first[0]) if first else None
 
 
 def end(
@@ -111,6 +122,13 @@ def require_chunks(sql: Sql, started: StreamStarted, now: datetime) -> None:
 def is_live(sql: Sql, started: StreamStarted) -> bool:
     state, _ = segments.progress(sql, [started.entry]).get(started.entry, (None, 0))
     return state == State.STREAMING
+
+
+def require_stored(sql: Sql, started: StreamStarted, appended: int) -> None:
+    """Refuse an attempt's success if its stream ended before some of its chunks were stored."""
+    state, stored = segments.progress(sql, [started.entry])[started.entry]
+    if stored < appended:
+        raise started.refusal(state)
 
 
 def text(

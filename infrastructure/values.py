@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ebbstore.infrastructure.engine import Engine
 
 RUN = 16  # parts fetched at a time
-_REF_ID = re.compile(r"([0-9a-f]{32})\.([0-9]{1,9})")
+_REF_ID = re.compile(f"({checks.ID.pattern})" r"\.([0-9]{1,9})")
 
 
 class Share:

@@ -3,12 +3,13 @@
 from datetime import datetime
 from typing import NamedTuple
 
+from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.conversation import (
     ConversationErased,
     ConversationForked,
     ConversationPinned,
     ConversationUnpinned,
-    EntriesRetracted,
+    VisibilityChanged,
 )
 from ebbstore.domain.event import EntryAdded, Event
 from ebbstore.domain.records import Conversation
@@ -76,10 +77,10 @@ def _settled(sql: Sql, position: int, event: SubmissionSettled) -> None:
     sql.run("UPDATE conversations SET unsettled = unsettled - 1 WHERE token = ?", (event.token,))
 
 
-@view.on(EntriesRetracted)
-def _retracted(sql: Sql, position: int, event: EntriesRetracted) -> None:
-    params = (len(event.entries), event.token)
-    sql.run("UPDATE conversations SET entries = entries - ? WHERE token = ?", params)
+@view.on(VisibilityChanged)
+def _visibility_changed(sql: Sql, position: int, event: VisibilityChanged) -> None:
+    params = (len(event.entries) * (-1 if event.HIDES else 1), event.token)
+    sql.run("UPDATE conversations SET entries = entries + ? WHERE token = ?", params)
 
 
 @view.on(ConversationForked)
@@ -156,5 +157,5 @@ def page(
         return sql.all(query, (token, limit))
     return sql.all(
         f"{_SELECT} (active_at, c.token) > (?, ?) AND {_IDLE} ORDER BY active_at, c.token LIMIT ?",
-        (micros(after.active_at) if after else -(2**62), token, micros(idle_since), limit),
+        (micros(after.active_at) if after else -LARGEST, token, micros(idle_since), limit),
     )

@@ -1,6 +1,6 @@
 """Each conversation's entries in order. Rows point at events, so a preview is stored once."""
 
-from ebbstore.domain.conversation import ConversationErased, EntriesRetracted
+from ebbstore.domain.conversation import ConversationErased, VisibilityChanged
 from ebbstore.domain.event import EntryAdded
 from ebbstore.domain.stream import StreamMessageKept
 from ebbstore.projections.view import Sql, View
@@ -37,11 +37,12 @@ def _message_kept(sql: Sql, position: int, event: StreamMessageKept) -> None:
     )
 
 
-@view.on(EntriesRetracted)
-def _retracted(sql: Sql, position: int, event: EntriesRetracted) -> None:
+@view.on(VisibilityChanged)
+def _visibility_changed(sql: Sql, position: int, event: VisibilityChanged) -> None:
+    hidden = int(event.HIDES)
     sql.many(
-        "UPDATE timeline SET retracted = 1 WHERE token = ? AND retracted = 0 AND position = ?",
-        [(event.token, entry) for entry in event.entries],
+        "UPDATE timeline SET retracted = ? WHERE token = ? AND retracted = ? AND position = ?",
+        [(hidden, event.token, 1 - hidden, entry) for entry in event.entries],
     )
 
 

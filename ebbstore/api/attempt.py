@@ -10,6 +10,7 @@ from ebbstore.api.runtime import Runtime
 from ebbstore.api.stream_writer import AsyncStreamWriter, StreamWriter, start
 from ebbstore.api.units import unit
 from ebbstore.domain import checks, submission
+from ebbstore.domain.conversation import EntriesRestored, EntriesRetracted, VisibilityChanged
 from ebbstore.domain.records import Message, Output, Submission
 from ebbstore.domain.refs import Meta, ValueInput
 from ebbstore.domain.text import error_text
@@ -90,9 +91,11 @@ class AsyncAttempt:
 
     async def retract(self, *ids: str) -> None:
         """Like `conversations.retract`."""
-        conversation, fence = self.submission.conversation, self._fence
-        async with unit(self._runtime) as work:
-            await work.run(lambda tx: entries.retract(tx, conversation, ids, fence))
+        await self._set_visibility(EntriesRetracted, ids)
+
+    async def restore(self, *ids: str) -> None:
+        """Like `conversations.restore`."""
+        await self._set_visibility(EntriesRestored, ids)
 
     def stream(self, *, meta: Meta | None = None) -> Opening[AsyncStreamWriter]:
         """Start this attempt's one stream."""
@@ -101,6 +104,11 @@ class AsyncAttempt:
     async def _stream(self, meta: Meta | None) -> AsyncStreamWriter:
         self._writer = await start(self._runtime, self.submission.conversation, meta, self._fence)
         return self._writer
+
+    async def _set_visibility(self, change: type[VisibilityChanged], ids: tuple[str, ...]) -> None:
+        conversation, fence = self.submission.conversation, self._fence
+        async with unit(self._runtime) as work:
+            await work.run(lambda tx: entries.set_visibility(tx, change, conversation, ids, fence))
 
     def _renewal(self, tx: Transaction) -> submission.Submission:
         return submissions.change(tx, self._fence, lambda owned, now: owned.renew(now, self._lease))
@@ -155,6 +163,7 @@ class Attempt(Blocking[AsyncAttempt]):
     record = blocking(AsyncAttempt.record)
     append = blocking(AsyncAttempt.append)
     retract = blocking(AsyncAttempt.retract)
+    restore = blocking(AsyncAttempt.restore)
 
     def stream(self, *, meta: Meta | None = None) -> StreamWriter:
         """Start this attempt's one stream."""

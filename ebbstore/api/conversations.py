@@ -8,6 +8,7 @@ from functools import partial
 from ebbstore.api.bridge import Blocking, Section, blocking
 from ebbstore.api.units import open_batch, unit
 from ebbstore.domain import checks
+from ebbstore.domain.conversation import EntriesRestored, EntriesRetracted
 from ebbstore.domain.errors import InvalidInput
 from ebbstore.domain.records import Conversation, Entry, Receipt
 from ebbstore.infrastructure import catalogue, entries, erasure, fork, submissions, timeline
@@ -67,7 +68,13 @@ class AsyncConversations(Section):
 
     async def retract(self, conversation: str, *ids: str) -> None:
         """Hide entries from the timeline. They stay in the log, and `get` still finds them."""
-        await self._run(partial(entries.retract, conversation=_name(conversation), ids=ids))
+        name = _name(conversation)
+        await self._run(lambda tx: entries.set_visibility(tx, EntriesRetracted, name, ids))
+
+    async def restore(self, conversation: str, *ids: str) -> None:
+        """Show retracted entries again, in their old places."""
+        name = _name(conversation)
+        await self._run(lambda tx: entries.set_visibility(tx, EntriesRestored, name, ids))
 
     async def abort(self, conversation: str) -> None:
         """Abort all of the conversation's unsettled submissions."""
@@ -115,6 +122,7 @@ class Conversations(Blocking[AsyncConversations]):
     get = blocking(AsyncConversations.get)
     timeline = blocking(AsyncConversations.timeline)
     retract = blocking(AsyncConversations.retract)
+    restore = blocking(AsyncConversations.restore)
     abort = blocking(AsyncConversations.abort)
     fork = blocking(AsyncConversations.fork)
     pin = blocking(AsyncConversations.pin)

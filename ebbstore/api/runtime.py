@@ -40,8 +40,13 @@ class Runtime:
         """`undo` gets the result of a write that committed although its caller was cancelled."""
         return self.engine.write(command, needs)
 
-    async def call(self, work: Callable[[], T], stop: Callable[[], None] | None = None) -> T:
-        """With `stop`, a cancelled caller calls it and waits for the work to end."""
+    async def call(
+        self, work: Callable[[], T], stop: Callable[[], None] | None = None, *, upload: bool = False
+    ) -> T:
+        """With `stop`, a cancelled caller calls it and waits for the work to end.
+
+        An `upload` reads the host's file, which may stall for any time.
+        """
         self.engine.require_open()
         return work()
 
@@ -148,15 +153,20 @@ class AsyncRuntime(Runtime):
             raise
         return job.result()
 
-    async def call(self, work: Callable[[], T], stop: Callable[[], None] | None = None) -> T:
+    async def call(
+        self, work: Callable[[], T], stop: Callable[[], None] | None = None, *, upload: bool = False
+    ) -> T:
         await self.open()
-        running = asyncio.wrap_future((self._uploaders if stop else self._callers).submit(work))
+        queued = (self._uploaders if upload else self._callers).submit(work)
+        running = asyncio.wrap_future(queued)
         if stop is None:
             return await running
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
             stop()
+            if upload:
+                queued.cancel()  # if it has not started, it may be behind stalled ones
             # Shielded, because a cancel scope cancels this await too.
             await asyncio.shield(asyncio.gather(running, return_exceptions=True))
             raise

@@ -49,7 +49,13 @@ class AsyncStore:
         scheduler: bool = True,
         read_only: bool = False,
     ) -> None:
-        self._engine = Engine(url, values, retention, limits, clock, scheduler, read_only)
+        self._new_engine = partial(
+            Engine, url, values, retention, limits, clock, scheduler, read_only
+        )
+        self._assemble()
+
+    def _assemble(self) -> None:
+        self._engine = self._new_engine()
         self._runtime = runtime = self._runtime_type(self._engine)
         self.name = self._engine.database.name  # for messages: it never holds a password
         self.values = AsyncValues(runtime)
@@ -108,6 +114,8 @@ class AsyncStore:
         await self._runtime.close()
 
     async def __aenter__(self) -> Self:
+        if self._engine.closed:  # a module's store meets each lifespan of its app
+            self._assemble()
         await self._runtime.open()
         return self
 
@@ -120,6 +128,10 @@ class AsyncStore:
 
 class _Unsuspending(AsyncStore):
     _runtime_type = Runtime
+
+    async def __aenter__(self) -> Self:
+        self._engine.require_open()
+        return self
 
 
 class Store(BlockingContext[AsyncStore]):

@@ -133,13 +133,16 @@ class AsyncStreamWriter:
         self, work: Unit, error: str | None, interrupt: bool
     ) -> Command[None] | None:
         """Prepare for the stream to end in the transaction in which its attempt does."""
+        engine, started = self._runtime.engine, self._outlet.started
         try:
             await self._seal(work, StreamState.INTERRUPTED, lost=True)
         except (StreamClosed, Erased):
-            return None
+            if interrupt or error is not None:
+                return None
+            return lambda tx: streams.require_stored(tx.sql, started, self._outlet.seq)
         if interrupt:
             return None
-        engine, started, kept = self._runtime.engine, self._outlet.started, await self._joined(work)
+        kept = await self._joined(work)
 
         def end(tx: Transaction) -> None:
             if streams.is_live(tx.sql, started):

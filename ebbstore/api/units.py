@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ebbstore.api.runtime import Runtime
 from ebbstore.domain.errors import EbbstoreError
 from ebbstore.domain.event import EntryAggregate
+from ebbstore.domain.refs import Attachment
 from ebbstore.infrastructure import entries, shed
 from ebbstore.infrastructure.blobs import Prepared
 from ebbstore.infrastructure.entries import Draft
@@ -56,15 +57,16 @@ class Unit:
     async def prepare(self, value: object, room: int | None = None) -> Prepared:
         if is_quick(value):
             return self.staging.add(value, room)
-        return await self.off_loop(partial(self.staging.add, value, room))
+        upload = hasattr(value.data if isinstance(value, Attachment) else value, "read")
+        return await self.off_loop(partial(self.staging.add, value, room), upload)
 
-    async def off_loop(self, prepare: Callable[[], Prepared]) -> Prepared:
+    async def off_loop(self, prepare: Callable[[], Prepared], upload: bool = False) -> Prepared:
         def work() -> Prepared:
             with self.staging.busy:
                 return prepare()
 
         self.staging.resume()
-        return await self._runtime.call(work, self.staging.cancel)
+        return await self._runtime.call(work, self.staging.cancel, upload=upload)
 
     async def add(self, draft: Draft) -> EntryAggregate[Any]:
         runtime, engine = self._runtime, self._runtime.engine

@@ -1,13 +1,17 @@
 """`store.values`"""
 
 import io
+import threading
+from collections.abc import Callable
 from functools import partial
-from typing import BinaryIO, Self
+from typing import BinaryIO, Self, TypeVar
 
 from ebbstore.api.bridge import Blocking, Opening, Section, blocking, finish
 from ebbstore.api.runtime import Runtime
 from ebbstore.domain.refs import PART_BYTES, Ref, Value
 from ebbstore.infrastructure import values
+
+T = TypeVar("T")
 
 
 class AsyncValueFile:
@@ -16,15 +20,29 @@ class AsyncValueFile:
     def __init__(self, runtime: Runtime, file: BinaryIO) -> None:
         self._runtime = runtime
         self.file = file
+        self._position = 0
+        self._busy = threading.Lock()
 
     async def read(self, size: int = -1) -> bytes:
-        return await self._runtime.call(partial(self.file.read, size))
+        return await self._step(partial(self.file.read, size))
 
     async def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return await self._runtime.call(partial(self.file.seek, offset, whence))
+        return await self._step(partial(self.file.seek, offset, whence))
 
     async def tell(self) -> int:
-        return await self._runtime.call(self.file.tell)
+        return await self._step(self.file.tell)
+
+    async def _step(self, work: Callable[[], T]) -> T:
+        """A cancelled call runs on in its thread, so only one that returns moves the position."""
+        file, start = self.file, self._position
+
+        def run() -> tuple[T, int]:
+            with self._busy:
+                file.seek(start)
+                return work(), file.tell()
+
+        result, self._position = await self._runtime.call(run)
+        return result
 
     async def close(self) -> None:
         """The file holds only memory, so this is optional."""

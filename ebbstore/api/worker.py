@@ -8,6 +8,7 @@ import socket
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, overload
@@ -35,6 +36,7 @@ _RETRY = 0.5
 _OUTCOME_TRIES = 20
 _NEEDS_ASYNC = "An `async def` handler needs an AsyncStore, and a plain one needs a Store."
 
+_handling_for: ContextVar[object] = ContextVar("ebbstore worker", default=None)
 logger = logging.getLogger("ebbstore")
 
 
@@ -138,7 +140,7 @@ class Worker(Generic[S]):
         self._started = True
 
     async def _finished(self) -> None:
-        if self._started:
+        if self._started and _handling_for.get() is not self:  # a handler would wait for itself
             done = Signal()
             self._done.then(done.fire)
             await self._runtime.wait(done)
@@ -219,6 +221,7 @@ class Worker(Generic[S]):
 
     async def _handle(self, run: Run) -> None:
         attempt = run.attempt
+        _handling_for.set(self)
         outcome: Callable[[], Awaitable[None]] = attempt.complete
         try:
             try:

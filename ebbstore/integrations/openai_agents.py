@@ -1,12 +1,13 @@
 """A session for the OpenAI Agents SDK, in place of its `SQLiteSession`."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ebbstore.api.attempt import AsyncAttempt
 from ebbstore.api.store import AsyncStore
@@ -19,7 +20,7 @@ from ebbstore.integrations.session_history import REMOVED, WRITER, History, Stor
 from ebbstore.integrations.session_items import Item, Packed
 
 if TYPE_CHECKING:
-    from agents import SessionSettings, TResponseInputItem
+    from agents import RunState, SessionSettings, TResponseInputItem
 
 T = TypeVar("T")
 
@@ -59,6 +60,7 @@ class EbbSession:
         self._attempt = attempt
         self._keep = None if keep is None else checks.duration(keep, "keep")
         self._history = History(store, conversation, None if resume else attempt)
+        self._was_read = False
         self._writer: Meta = {WRITER: [attempt.submission.id, attempt.number]} if attempt else {}
         if attempt:
             self._append, self._record = attempt.append, attempt.record
@@ -72,6 +74,7 @@ class EbbSession:
         """The history, or its last `limit` items, oldest first."""
         if limit is None and self.session_settings:
             limit = self.session_settings.limit
+        self._was_read = True
         chosen = await self._history.last(limit)
         return [_typed(await self._history.load(stored)) for stored in chosen]
 
@@ -94,6 +97,23 @@ class EbbSession:
         """Retract every item. They stay in the log: to delete a chat, erase its conversation."""
         await _to_the_end(self._clear())
 
+    async def resume_from(
+        self, state: "RunState[Any]"
+    ) -> "RunState[Any] | list[TResponseInputItem]":
+        """The input with which to go on from a saved state, without running a tool again.
+
+        That is the state, unless the history already has the result of a call that it waits on.
+        Then the state is out of date, and the input is empty: the run goes on from the history.
+        """
+        self._history.resume()
+        for waiting in state.get_interruptions():
+            if waiting.call_id and (await self._history.call(waiting.call_id)).since_result:
+                return []
+        return state
+
+    def close(self) -> None:
+        """For code that closes a `SQLiteSession`. The store, which others share, stays open."""
+
     async def _add(self, items: list[Item]) -> None:
         unfinished = await self._history.unfinished()
         async with self._store.batch():
@@ -105,22 +125,30 @@ class EbbSession:
                 if made := session_items.call_in(packed.meta):
                     tools[call] = made[1]
                 elif packed.is_output and call:
-                    tool = tools.get(call) or await self._history.tool_of(call)
+                    tool = tools.get(call) or await self._answer(call)
                     packed = replace(packed, name=tool or packed.name)
-                await self._write(packed, self._writer)
+                await self._write(packed)
+
+    async def _answer(self, call_id: str) -> str | None:
+        """The tool of a stored call. Models refuse two results, so a retry's replaces one."""
+        call, attempt = await self._history.call(call_id), self._attempt
+        if attempt and call.since_result:
+            submission, number = call.since_result[-1].meta.get(WRITER, (None, 0))
+            if submission == attempt.submission.id and number < attempt.number:
+                stale = [s.id for s in call.since_result if s.submission == submission]
+                await self._retract(*stale)
+        return call.tool
 
     async def _pop(self) -> Item | None:
         await self._start_again()
-        contested = None
+        taken = Counter[str]()  # an item that is still there was restored after each of these pops
         while last := await self._history.last(1):
-            item = await self._history.load(last[0])
+            item, id = await self._history.load(last[0]), last[0].id
             try:
                 # The key lets only one of several callers have this item.
-                await self._remove(last, key=f"pop:{last[0].id}")
+                await self._remove(last, key=f"pop:{id}:{taken[id]}")
             except Conflict:
-                if contested == last[0].id:
-                    raise
-                contested = last[0].id
+                taken[id] += 1
             else:
                 return item
         return None
@@ -142,8 +170,8 @@ class EbbSession:
             await self._retract(*[s.id for s in items], *([] if self._attempt else [note.id]))
 
     async def _starts_again(self, unfinished: Unfinished, items: list[Item]) -> bool:
-        """A new run first saves its input. One resumed from a RunState saves what came next."""
-        if any(item.get("role") in ("user", "system", "developer") for item in items):
+        """A new run reads the history and saves its input. A resumed one saves what came next."""
+        if self._was_read and any(i.get("role") in ("user", "system", "developer") for i in items):
             return True
         if unfinished.first is None:
             return True
@@ -159,13 +187,11 @@ class EbbSession:
 
     async def _undo(self, unfinished: Unfinished) -> None:
         await self._retract(*unfinished.ids)
-        for stored in unfinished.removed:
-            packed = session_items.pack(await self._history.load(stored))
-            # No writer is named, so that a further retry takes these for the older history.
-            await self._write(replace(packed, name=stored.name), {})
+        assert self._attempt
+        await self._attempt.restore(*[stored.id for stored in unfinished.removed])
 
-    async def _write(self, packed: Packed, writer: Meta) -> None:
-        meta = packed.meta | writer
+    async def _write(self, packed: Packed) -> None:
+        meta = packed.meta | self._writer
         if packed.is_output:
             await self._record(packed.value, tool=packed.name, meta=meta, keep=self._keep)
         else:

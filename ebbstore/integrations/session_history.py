@@ -48,6 +48,14 @@ class Unfinished:
     removed: tuple[Stored, ...]
 
 
+@dataclass(frozen=True)
+class Call:
+    """`since_result` is its result, if it has one, and the items after that, newest first."""
+
+    tool: str | None
+    since_result: list[Stored]
+
+
 class History:
     """Until a retry first writes, it sees the history as its submission's first attempt did."""
 
@@ -56,10 +64,16 @@ class History:
         self._conversation = conversation
         self._attempt = attempt
 
+    def resume(self) -> None:
+        """From now on, take the earlier attempts' work as it stands."""
+        self._attempt = None
+
     async def last(self, limit: int | None) -> list[Stored]:
         """Oldest first. Loads no sidecar of an item."""
-        if isinstance(limit, int) and limit <= 0:
+        if limit == 0:
             return []
+        if isinstance(limit, int) and limit < 0:
+            limit = None  # as SQLiteSession takes it
         wanted = checks.last_position(limit, "limit")
         unfinished = await self.unfinished()
         found = list(reversed(unfinished.removed)) if unfinished else []
@@ -78,16 +92,21 @@ class History:
             return session_items.unpack_expired(stored.meta, stored.ref)
         return session_items.unpack(stored.meta, value)
 
-    async def tool_of(self, call_id: str) -> str | None:
+    async def call(self, call_id: str) -> Call:
         """After an approval, a result is saved apart from its call."""
-        left = _SEARCHED_FOR_A_CALL
+        later: list[Stored] = []
+        answered, left = 0, _SEARCHED_FOR_A_CALL
         async for entry in self._newest_first(16):
-            call = session_items.call_in(entry.meta or {})
-            if call and call[0] == call_id:
-                return call[1]
+            made = session_items.call_in(entry.meta or {})
+            if made and made[0] == call_id:
+                return Call(made[1], later[:answered])
+            if stored := _stored(entry):
+                later.append(stored)
+                if session_items.answered_in(stored.meta) == call_id:
+                    answered = len(later)
             if not (left := left - 1):
                 break
-        return None
+        return Call(None, later[:answered])
 
     async def unfinished(self) -> Unfinished | None:
         """Read from the store each time, so that any number of session objects agree."""

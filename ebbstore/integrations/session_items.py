@@ -23,12 +23,14 @@ _RESULT_FIELD = {
     "computer_call_output": "output",
     "mcp_call": "output",
     "program_output": "result",
+    "image_generation_call": "result",
+    "code_interpreter_call": "outputs",
+    "file_search_call": "results",
 }
 # Leaves room in meta for the names of the keys, and for the attempt that wrote the item.
 _ROOM = checks.MAX_META - 256
-# A computer call's result can only be an image. This one reads "SCREENSHOT EXPIRED".
-_EXPIRED_SCREENSHOT = (
-    "data:image/png;base64,"
+# Some results can only be an image. This PNG reads "SCREENSHOT EXPIRED".
+_EXPIRED_IMAGE = (
     "iVBORw0KGgoAAAANSUhEUgAAAWgAAAA5AQAAAAAzO4yeAAAAvUlEQVR42u3UwQ3DIAwF0I849JgFkDwKK6ULJNmgK+Xm"
     "QbpAfOOA6ppQKWrVSyuFE5yQ/ZDQxwL6y0LXXXd96IQJGRFuxVVpuZAkv4Gs5ziP0CViWDHifM0qGmYm22wxzErCeWbr"
     "WSXbeSkVM9RE56qF33W6S0udvGmUmLwksrzcS2NQ2mBubzXQajGVpLRejj/uXfPVVjpM8Zsub1mKtzZ69Q9Yu853QCzz"
@@ -67,7 +69,12 @@ def pack(item: Item) -> Packed:
         note["whole"] = True
         for name in sorted(fields, key=lambda name: -_size([name, fields[name]])):
             if _size(note) > _ROOM and name not in ("type", "call_id", field):
-                del fields[name]
+                if isinstance(fields[name], str):  # it may be required, as `arguments` is
+                    fields[name] = "{}" if name == "arguments" else "[expired]"
+                elif name == "queries":
+                    fields[name] = []
+                else:
+                    del fields[name]
         if _size(note) <= _ROOM:
             return Packed(True, tool, item, {MARK: note})
     note = {}
@@ -86,6 +93,11 @@ def call_in(meta: Meta) -> tuple[str, str] | None:
     return (note["call_id"], note["tool"]) if "tool" in note else None
 
 
+def answered_in(meta: Meta) -> str:
+    """The id of the call, if this is the meta of its result."""
+    return call_id(meta.get(MARK, {}).get("fields", {}))
+
+
 def unpack(meta: Meta, value: Any) -> Item:
     note = meta[MARK]
     item: Item = value if "fields" not in note or "whole" in note else _with_result(note, value)
@@ -100,11 +112,15 @@ def unpack_expired(meta: Meta, ref: Ref) -> Item:
         f"[This tool output of {ref.size} bytes has expired. Only its start and end are shown; "
         f"the rest is no longer available.]\n{ref.preview}"
     )
-    if kind == "shell_call_output":
-        return _with_result(note, [{"stdout": text, "stderr": "", "outcome": note["outcome"]}])
-    if kind == "computer_call_output":
-        return _with_result(note, {"type": "computer_screenshot", "image_url": _EXPIRED_SCREENSHOT})
-    return _with_result(note, text)
+    image_url = f"data:image/png;base64,{_EXPIRED_IMAGE}"
+    shapes = {
+        "shell_call_output": [{"stdout": text, "stderr": "", "outcome": note.get("outcome")}],
+        "computer_call_output": {"type": "computer_screenshot", "image_url": image_url},
+        "image_generation_call": _EXPIRED_IMAGE,
+        "code_interpreter_call": [{"type": "logs", "logs": text}],
+        "file_search_call": [{"text": text}],
+    }
+    return _with_result(note, shapes.get(kind, text))
 
 
 def _with_result(note: Meta, result: object) -> Item:

@@ -51,6 +51,8 @@ def _add_attempts(store: Store, history: History) -> None:
         topic, data, id = event.topic, event.data, event.data["id"]
         if topic == "ebb.conversation.retracted":
             history.retracted += len(data["ids"])
+        elif topic == "ebb.conversation.restored":
+            history.retracted -= len(data["ids"])
         if id not in shown:
             continue
         claims = history.claims[id]

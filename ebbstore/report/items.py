@@ -14,10 +14,11 @@ from ebbstore import (
     Submission,
     ValueExpired,
 )
+from ebbstore.domain.checks import LARGEST
 from ebbstore.report import wording
 
 Fate: TypeAlias = Literal["kept", "expiring", "held", "expired"]
-END = 2**62
+END = LARGEST
 """A position past the end of any log."""
 
 

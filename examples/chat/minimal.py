@@ -1,9 +1,10 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from fastapi import Body, FastAPI, Request, Response
+from fastapi import Body, FastAPI, Request
+from fastapi.responses import PlainTextResponse
 
-from ebbstore import AsyncStore, Conflict, Worker
+from ebbstore import AsyncStore, Conflict, Erased, InvalidInput, LimitExceeded, Worker
 from ebbstore.web import submission_response
 
 store = AsyncStore("chat.db")
@@ -24,7 +25,8 @@ async def lifespan(app):  # a deploy lets running answers finish and leaves the 
 
 
 app = FastAPI(lifespan=lifespan)
-app.add_exception_handler(Conflict, lambda request, error: Response(str(error), 409))
+for refusal, status in {InvalidInput: 400, Conflict: 409, Erased: 410, LimitExceeded: 413}.items():
+    app.add_exception_handler(refusal, lambda _, e, s=status: PlainTextResponse(str(e), s))
 
 
 @app.post("/chats/{chat}")

@@ -179,3 +179,13 @@ async def test_an_async_handler_on_a_blocking_store_is_refused(store):
 
     with pytest.raises(InvalidInput, match="AsyncStore"):
         Worker(store, handler)
+
+
+async def test_a_handler_may_await_the_workers_stop(astore):
+    async def handle(attempt):
+        await worker.stop()
+
+    worker = Worker(astore, handle)
+    submission = await astore.submissions.admit("chat", "stop")
+    await asyncio.wait_for(worker.run(), 20)
+    assert (await astore.submissions.get(submission.id)).state == "completed"

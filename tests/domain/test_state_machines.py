@@ -95,9 +95,9 @@ def test_releasing_a_retry_uncounts_it_but_keeps_the_first_deadline():
 
 def test_at_its_deadline_a_stream_is_extended_by_newer_chunks_or_else_interrupted():
     stream, last_chunk = started(), START + MINUTE
-    stream.review(START + HOUR, 3, last_chunk)
+    stream.review(START + HOUR, 3, last_chunk, None)
     assert (stream.state, stream.due) == ("streaming", last_chunk + HOUR)
-    stream.review(last_chunk + HOUR, 3, last_chunk)
+    stream.review(last_chunk + HOUR, 3, last_chunk, None)
     assert (stream.state, stream.chunk_count, stream.needs_salvage) == ("interrupted", 3, True)
     with pytest.raises(StreamClosed):
         stream.complete(last_chunk + HOUR, 3, text(3))

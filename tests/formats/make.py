@@ -60,7 +60,9 @@ def talk(store):
     store.messages.append("chat", "user", ODD, key="first", meta=JSON)
     store.messages.append("chat", "assistant", JSON)
     store.conversations.retract("chat", store.messages.append("chat", "user", "oops").id)
-    store.outputs.record("chat", LONG, tool="read_file")
+    output = store.outputs.record("chat", LONG, tool="read_file")
+    store.conversations.retract("chat", output.id)
+    store.conversations.restore("chat", output.id)
     store.outputs.record("chat", Attachment(BINARY, "image/png", "a.png"), tool="screenshot")
     with store.streams.start("chat") as writer:
         for chunk in CHUNKS:

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import pytest
 from agents import Session, SessionSettings, TResponseInputItem
+from openai.types.responses import ResponseInputItem
 from pydantic import TypeAdapter
 
 from ebbstore import AsyncStore, Erased, InvalidInput, LimitExceeded, Limits, ValueCorrupt
@@ -80,7 +81,8 @@ async def test_a_limit_gives_the_newest_items_and_other_entries_do_not_count(ast
     assert await session.get_items() == items
     for limit in (1, 3, 200, 449, 450, 2**31):
         assert await session.get_items(limit) == items[-limit:]
-    assert await session.get_items(0) == await session.get_items(-1) == []
+    assert await session.get_items(0) == []
+    assert await session.get_items(-1) == items
     windowed = EbbSession(astore, "chat", session_settings=SessionSettings(limit=2))
     assert await windowed.get_items() == items[-2:]
     assert await windowed.get_items(5) == items[-5:]
@@ -181,3 +183,27 @@ async def test_only_the_values_of_the_items_asked_for_are_loaded(astore, session
     assert await session.get_items(1) == [user("last")]
     with pytest.raises(ValueCorrupt):
         await session.get_items(2)
+
+
+HOSTED = {
+    "image_generation_call": {"result": BIG},
+    "code_interpreter_call": {
+        "code": "print()\n" * 1000,
+        "container_id": "k",
+        "outputs": [{"type": "logs", "logs": BIG}],
+    },
+    "file_search_call": {"queries": ["q" * 5000], "results": [{"text": BIG}]},
+    "mcp_call": {"name": "n", "server_label": "s", "arguments": f'["{BIG}"]', "output": BIG},
+}
+
+
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize("kind", HOSTED)
+async def test_a_hosted_tools_result_expires_and_keeps_its_required_fields(session, clock, kind):
+    item = {"type": kind, "id": "h", "status": "completed", **HOSTED[kind]}
+    await session.add_items([item])
+    assert await session.get_items() == [item]
+    clock.advance(days=7)
+    (expired,) = await session.get_items()
+    assert list(expired) == list(item) and len(json.dumps(expired)) < 5000
+    TypeAdapter(ResponseInputItem).validate_python(expired, strict=True)

@@ -288,3 +288,62 @@ async def test_a_resume_in_a_later_attempt_compacts_the_whole_turn(astore, sessi
     await bot.run(state, wrapped)
     await wrapped.run_compaction({"force": True})
     assert outline(seen) == TOOL_TURN
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_stale_state_does_not_run_the_approved_tool_again(astore, session, streamed):
+    bot = Bot(READ, Outage(), say("done"), approval=True)
+    waiting = await bot.run("go", session)
+    await astore.submissions.admit("chat", "approved")
+    first, saved = await bot.approved(waiting), await bot.approved(waiting)
+    attempt, fenced = await claim(astore)
+    with pytest.raises(Outage):
+        await bot.run(await fenced.resume_from(first), fenced, streamed)
+    await attempt.requeue()
+    attempt, fenced = await claim(astore)
+    await bot.run(await fenced.resume_from(saved), fenced, streamed)
+    assert bot.runs == 1
+    assert outline(bot.sent) == TOOL_TURN[:3]
+    assert outline(await session.get_items()) == TOOL_TURN
+
+
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize("resume", [False, True])
+async def test_a_retrys_result_replaces_the_earlier_one_and_what_followed(astore, session, resume):
+    await astore.submissions.admit("chat", "go")
+    writes = [user("go"), call("a")], [result("a", "one"), call("b")], [result("a", "two")]
+    for items in writes:
+        attempt, fenced = await claim(astore, resume=resume)
+        await fenced.add_items(items)
+        await attempt.requeue()
+    assert await session.get_items() == [*writes[0], *writes[2]]
+
+
+@pytest.mark.sqlite_only
+async def test_a_resumed_state_with_added_input_keeps_the_turn(astore, session):
+    bot = Bot(READ, say("done"))
+    await astore.submissions.admit("chat", "go")
+    attempt, fenced = await claim(astore)
+    run = Runner.run_streamed(bot.agent, "go", session=fenced, run_config=QUIET)
+    async for event in run.stream_events():
+        if event.type == "raw_response_event":
+            run.cancel("after_turn")
+    await attempt.requeue()
+    state = run.to_state()
+    state.add_input("also this")
+    await bot.run(state, (await claim(astore))[1])
+    assert outline(await session.get_items()) == [*TOOL_TURN[:3], "also this", "message"]
+
+
+async def test_what_a_retry_puts_back_keeps_its_digest_and_its_deadline(astore, session, clock):
+    for id in "ab":
+        await session.add_items([call(id), result(id, BIG + id)])
+        clock.advance(days=4)
+    before = await astore.conversations.timeline("chat")
+    assert [entry.expired for entry in before] == [False, True, False, False]
+    await astore.submissions.admit("chat", "go")
+    attempt, fenced = await claim(astore)
+    await fenced.clear_session()
+    await attempt.requeue()
+    await (await claim(astore))[1].add_items([user("go")])
+    assert await astore.conversations.timeline("chat", limit=4) == before

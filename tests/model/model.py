@@ -141,13 +141,13 @@ class Model:
         if conversation not in self.conversations:
             self.conversations.append(conversation)
 
-    def retract(self, conversation, id, attempt=None):
+    def retract(self, conversation, id, hide, attempt=None):
         if attempt:
             self.owned(attempt)
         self._writable(conversation)
         if not self.where(conversation=conversation, id=id):
             raise Refused(NotFound)
-        self.entries[id].retracted = True
+        self.entries[id].retracted = hide
 
     def pin(self, conversation, pinned):
         self._writable(conversation)
@@ -352,6 +352,11 @@ class Model:
         for stream in self.where(kind="stream"):
             if stream.chunks_due and stream.chunks_due <= self.now:
                 if stream.state == "streaming":
+                    owner = self.entries.get(stream.submission)
+                    if owner and owner.lease_until > self.now:
+                        window = self.now + stream.retention.abandoned_streams
+                        stream.chunks_due = max(window, owner.lease_until)
+                        continue
                     stream.state = "interrupted"
                 self._keep_partial(stream)
                 if self.chunks_expired(stream):

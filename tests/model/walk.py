@@ -199,14 +199,18 @@ class Walk:
         if not self.model.entries:
             return None
         entry, attempt = self.pick(self.model.where()), self.pick([None, *self.attempts[-1:]])
+        call = self.pick(["retract", "restore"])
+        if call == "restore":
+            entry = self.pick([entry, *self.model.where(retracted=True)])
+        id, hide = entry.id, call == "retract"
         if attempt:
             return Step(
-                lambda: attempt.retract(entry.id),
-                lambda m, _: m.retract(attempt.submission.conversation, entry.id, _handle(attempt)),
+                lambda: getattr(attempt, call)(id),
+                lambda m, _: m.retract(attempt.submission.conversation, id, hide, _handle(attempt)),
             )
         return Step(
-            lambda: self.store.conversations.retract(entry.conversation, entry.id),
-            lambda m, _: m.retract(entry.conversation, entry.id),
+            lambda: getattr(self.store.conversations, call)(entry.conversation, id),
+            lambda m, _: m.retract(entry.conversation, id, hide),
         )
 
     def pin(self):

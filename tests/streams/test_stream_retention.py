@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from ebbstore import Attachment, Retention, StreamClosed, StreamExpired, ValueExpired
+from ebbstore import Attachment, LeaseLost, Retention, StreamClosed, StreamExpired, ValueExpired
 from tests.queue.steps import admit, emit, lapse, texts
 from tests.support import START, drain, noise, sql
 
@@ -206,3 +206,29 @@ def test_sidecar_bytes_level_off_under_thirty_days_of_steady_load(store, url, cl
     drain(store)
     assert (store.stats().stored_bytes, store.stats().chunk_bytes) == (0, 0)
     assert store.audit.verify().ok
+
+
+def test_an_attempts_stream_may_be_silent_while_it_holds_its_lease(store, clock):
+    store.submissions.admit("chat", "go", timeout=timedelta(hours=5))
+    attempt = store.submissions.claim("worker", lease=timedelta(minutes=45))
+    writer = emit(attempt.stream(), "Let me check. ")
+    for _ in range(5):
+        clock.advance(minutes=40)
+        attempt.renew()
+        assert drain(store) == (0, 0)
+    writer.append("It is 42.")
+    attempt.complete()
+    assert message_of(store, writer) == "Let me check. It is 42."
+
+
+def test_an_attempt_whose_chunks_were_refused_cannot_complete(store, clock):
+    submission = store.submissions.admit("chat", "go", timeout=timedelta(hours=5))
+    attempt = store.submissions.claim("worker")
+    writer = emit(attempt.stream(), "Let me check. ")
+    clock.advance(hours=1)
+    assert drain(store) == (0, 1)
+    writer.append("It is 42.")
+    with pytest.raises(LeaseLost, match="interrupted"):
+        attempt.complete()
+    store.submissions.reconcile()
+    assert store.submissions.get(submission.id).state == "queued"

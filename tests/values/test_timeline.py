@@ -121,3 +121,17 @@ def test_retracting_an_id_of_another_conversation_hides_nothing(store):
         store.conversations.retract("chat", mine.id, theirs.id)
     assert values(store) == ["mine"]
     assert len(store.conversations.timeline("other")) == 1
+
+
+def test_a_restored_entry_is_back_in_its_place(store):
+    a, b, c = record(store, *"abc")
+    store.conversations.retract("chat", a.id, b.id)
+    hidden = store.stats().events
+    store.conversations.restore("chat", a.id, c.id)
+    store.conversations.restore("chat", a.id)
+    assert store.stats().events == hidden + 1
+    assert values(store) == ["a", "c"]
+    assert store.conversations.get("chat").entries == 2
+    assert store.audit.state_at("chat", hidden).retracted == {a.id, b.id}
+    assert store.audit.state_at("chat", hidden + 1).retracted == {b.id}
+    assert store.audit.verify().ok

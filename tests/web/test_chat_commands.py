@@ -55,9 +55,10 @@ def test_the_short_backend_survives_a_double_send_a_deploy_and_a_refresh(tmp_pat
     with serving(*command, cwd=tmp_path) as old:
         first, second = send(text, "1"), send("queued behind", "2")
         assert send(text, "1") == first
-        with pytest.raises(HTTPError, match="409") as refused:
-            send("other text", "1")
-        refused.value.close()
+        for key, status in (("1", "409"), ("", "400"), ("k" * 257, "413")):
+            with pytest.raises(HTTPError, match=status) as refused:
+                send("other text", key)
+            refused.value.close()
         with call(f"{url}/answers/{first}") as response:
             seen = next(events(response))
             old.terminate()

@@ -1,9 +1,11 @@
 import asyncio
 import base64
 from functools import partial
+from itertools import pairwise
 
 import pytest
 from sse_starlette import EventSourceResponse
+from starlette.requests import Request
 
 from ebbstore import Attachment, InvalidInput
 from ebbstore.web import stream_response
@@ -211,3 +213,22 @@ def test_without_the_extra_the_import_names_it():
             print(error)
     """
     assert "`web` extra" in output_of(code)
+
+
+@pytest.mark.sqlite_only
+async def test_replaying_a_long_stream_gives_other_tasks_their_turns(astore):
+    writer = await write(await astore.streams.start("c"), *["a"] * 5000)
+    await writer.complete()
+    response = await stream_response(astore, Request({"type": "http", "headers": []}), writer.id)
+    sent, seen = [], []
+
+    async def watch():
+        while True:
+            seen.append(len(sent))
+            await asyncio.sleep(0)
+
+    watching = asyncio.create_task(watch())
+    async for event in response.body_iterator:
+        sent.append(event)
+    watching.cancel()
+    assert max(b - a for a, b in pairwise([*seen, len(sent)])) <= 100 < 5000 < len(sent)
