@@ -53,14 +53,15 @@ class Bucket(ABC):
         return time.monotonic() < self._avoid_until
 
     @contextmanager
-    def _reporting(self, *errors: type[Exception]) -> Iterator[None]:
+    def _reporting(self, *errors: type[Exception], deleting: bool = False) -> Iterator[None]:
         began = time.monotonic()
         try:
             yield
         except errors as error:
             now = time.monotonic()
             self._retry_at = now + RETRY_SECONDS
-            self._avoid_until = self._retry_at + _AVOIDANCE * (now - began)
+            if not deleting:  # a bucket that refuses a deletion may still take uploads
+                self._avoid_until = self._retry_at + _AVOIDANCE * (now - began)
             reason = str(error).partition("\n")[0]
             if "BadScheme" in str(error):
                 reason = "its endpoint is not https. Set AWS_ALLOW_HTTP=true if that is meant."
@@ -106,7 +107,7 @@ class Folder(Bucket):
                 return None
 
     def delete(self, keys: list[str]) -> None:
-        with self._reporting(OSError):
+        with self._reporting(OSError, deleting=True):
             for key in keys:
                 (self._root / key).unlink(missing_ok=True)
             for folder in {(self._root / key).parent for key in keys}:
@@ -163,7 +164,7 @@ class S3(Bucket):
                 raise
 
     def delete(self, keys: list[str]) -> None:
-        with self._reporting(*self._errors):
+        with self._reporting(*self._errors, deleting=True):
             self._store.delete(keys)
 
 

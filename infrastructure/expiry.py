@@ -88,10 +88,10 @@ def _tidy(engine: "Engine") -> None:
         erasure.scrub(engine)
     if engine.bucket:
         try:
-            shed.delete_garbage(engine)
             due_by = micros(engine.now())
             for blob in engine.read(lambda sql: shed.spooled(sql, "", due_by, _UPLOADS)):
                 shed.upload(engine, blob)
+            shed.delete_garbage(engine)  # last, since a bucket may refuse deletions alone
         except BucketDown as error:
             logger.warning("The tick will try the bucket again. %s", error)
 

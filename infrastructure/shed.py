@@ -1,8 +1,10 @@
 """Moves spooled values to the bucket, and deletes the objects of garbage."""
 
 import logging
+import random
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ebbstore.domain.errors import EbbstoreError
@@ -52,15 +54,34 @@ def upload_values(engine: "Engine", values: list[blobs.Prepared]) -> None:
     if not digests or engine.objects.bucket.is_avoided():
         return
     try:
+        mended = [value for value in values if _has_damaged_twin(engine, value)]
+        for value in mended:
+            engine.write(partial(blobs.replace_twin, database=engine.database, value=value))
         found = engine.read(
             lambda sql: [scalar(sql, query, (fingerprint(sql, d),)) for d in digests]
         )
         for blob in dict.fromkeys(filter(None, found)):
             upload(engine, blob)
-        if any(value.replaces_object for value in values):
+        if mended:
             delete_garbage(engine)
     except Exception as error:
         logger.warning("Values stay spooled for now. %s", error)
+
+
+def _has_damaged_twin(engine: "Engine", value: blobs.Prepared) -> bool:
+    twin, total = value.twin, parts.count(value.measure.size)
+    if twin is None:
+        return False
+    layout = engine.read(lambda sql: scalar(sql, "SELECT layout FROM blobs WHERE id = ?", (twin,)))
+    for first in range(0, total, PARTS_PER_OBJECT):
+        count = min(PARTS_PER_OBJECT, total - first)
+        if layout:
+            run = engine.objects.get(twin, layout, first, count)
+        else:
+            run = engine.read(partial(blobs.read_parts, blob=twin, first=first, count=count))
+        if len(run) < count or not parts.are_sound(twin, run):
+            return True
+    return False
 
 
 def upload(engine: "Engine", source: str) -> int:
@@ -119,6 +140,8 @@ def _copy(engine: "Engine", source: str, target: str, size: int) -> bytes | None
         moved = [Part(n, parts.checksum(target, n, data), data) for n, _, data in run]
         placed = engine.objects.put(target, moved)
         if placed is None:
+            if not engine.read(lambda sql: _is_uploading(sql, source, target)):
+                return None  # it expired or was erased, and the object was deleted meanwhile
             raise BucketDown(f"The bucket {engine.objects.bucket.url} gave back other bytes.")
         layout += placed
     return layout
@@ -156,9 +179,20 @@ def delete_garbage(engine: "Engine") -> bool:
     found = engine.read(lambda sql: blobs.garbage(sql, bucket=True))
     if found:
         _prepare(engine)
-        engine.objects.delete(found)
-        engine.write(lambda tx: _forget(tx, [blob for blob, _ in found]))
+        try:
+            _delete(engine, found)
+        except BucketDown:
+            if len(found) == 1:
+                raise
+            # In a new order each time, so that one that cannot be deleted shields no other.
+            for each in random.sample(found, len(found)):
+                _delete(engine, [each])
     return bool(found)
+
+
+def _delete(engine: "Engine", garbage: list[tuple[str, int]]) -> None:
+    engine.objects.delete(garbage)
+    engine.write(lambda tx: _forget(tx, [blob for blob, _ in garbage]))
 
 
 def _forget(tx: Transaction, deleted: list[str]) -> None:

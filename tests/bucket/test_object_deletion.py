@@ -138,3 +138,18 @@ def test_two_stores_share_a_prefix_and_touch_only_their_own(store, bucket, tmp_p
         assert second.values.read(theirs.attachments[0]) == b"equal"
         second.conversations.erase("chat")
     assert bucket.keys() == {"notes.txt"}
+
+
+@pytest.mark.sqlite_only
+def test_an_object_that_cannot_be_deleted_holds_up_no_other_work(store, bucket):
+    admit(store, conversation="stuck")
+    (stuck,) = bucket.keys()
+    bucket.remove(stuck)
+    (bucket.root / stuck).mkdir()
+    store.conversations.erase("stuck")
+    assert admit(store).state == "queued"
+    store.conversations.erase("chat")
+    for _ in range(40):
+        admit(store, conversation=f"next {_}")
+        store.conversations.erase(f"next {_}")
+    assert len(bucket.keys()) < 20

@@ -252,13 +252,33 @@ def test_a_join_stops_at_a_follow_up_that_is_unready(store, monkeypatch):
     assert [follow_up.message.preview for follow_up in attempt.join()] == ["third", "fourth"]
 
 
-@pytest.mark.sqlite_only
-def test_writing_a_value_again_replaces_an_object_that_was_lost(store, bucket, tmp_path):
-    first = admit(store, b"picture")
-    (lost,) = [path for path in (tmp_path / "disk").rglob("*") if path.is_file()]
-    lost.unlink()
-    second = admit(store, b"picture")
-    drain(store)
-    assert [store.values.read(s.attachments[0]) for s in (first, second)] == [b"picture"] * 2
+@pytest.mark.parametrize("size", [100, 3 * MIB])
+def test_writing_a_value_again_replaces_an_object_that_was_lost(store, bucket, size):
+    first = admit(store, data := os.urandom(size))
+    bucket.remove(*bucket.keys())
+    second = admit(store, data)
+    assert [store.values.read(s.attachments[0]) for s in (first, second)] == [data] * 2
     assert len(bucket.keys()) == 1
     assert store.audit.verify().ok
+
+
+@pytest.mark.parametrize("size", [100, 3 * MIB])
+def test_writing_a_value_again_leaves_a_sound_object_alone(store, bucket, size):
+    admit(store, data := os.urandom(size))
+    keys = bucket.keys()
+    assert admit(store, data).state == "queued"
+    assert bucket.keys() == keys
+    assert store.stats().pending_bytes == 0
+
+
+@pytest.mark.sqlite_only
+def test_an_equal_large_value_does_not_cancel_the_upload_in_flight(store, bucket, monkeypatch):
+    data = os.urandom(3 * MIB)
+
+    def again():
+        with bucket.down():
+            assert admit(store, data).state == "unready"
+
+    before_next_put(monkeypatch, again)
+    assert admit(store, data).state == "queued"
+    assert store.submissions.unready() == []
