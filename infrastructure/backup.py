@@ -6,25 +6,22 @@ import tempfile
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ebbstore.domain.errors import Conflict, StorageError, ValueCorrupt, ValueMissing
-from ebbstore.infrastructure import blobs, log, parts, tables
+from ebbstore.infrastructure import blobs, log, parts, tables, verify
 from ebbstore.infrastructure.bucket import sync_folder
+from ebbstore.infrastructure.engine import Engine
 from ebbstore.infrastructure.objects import PARTS_PER_OBJECT
 from ebbstore.infrastructure.rebuild import Progress, rebuild_views
 from ebbstore.infrastructure.schema import salt_of
 from ebbstore.infrastructure.sqlite import SqliteDatabase
 from ebbstore.projections.view import Sql, marks, scalar
 
-if TYPE_CHECKING:
-    from ebbstore.infrastructure.engine import Engine
-
 _COPIED = {"events": ("position",), "segments": ("stream", "next_seq"), "usage": ("id",)}
 _TRIES = 5
 
 
-def backup(engine: "Engine", target: Path, progress: Progress) -> None:
+def backup(engine: Engine, target: Path, progress: Progress) -> None:
     engine.require_open()
     # SQLite would apply a WAL left by an earlier file of this name to the copy.
     for taken in (str(target), f"{target}-wal"):
@@ -36,6 +33,7 @@ def backup(engine: "Engine", target: Path, progress: Progress) -> None:
             with closing(SqliteDatabase(str(folder / "copy"), read_only=False)) as copy:
                 copy.open(None)
                 copy.fill(_Backup(engine, copy, progress).write)
+            _require_sound(engine, folder / "copy", progress)
             os.rename(folder / "copy", target)
             sync_folder(target.parent)
         finally:
@@ -44,8 +42,18 @@ def backup(engine: "Engine", target: Path, progress: Progress) -> None:
         raise StorageError(f"Cannot write the backup {target}: {error.strerror}.") from error
 
 
+def _require_sound(engine: Engine, path: Path, progress: Progress) -> None:
+    """Whoever rotates backups must not give up a good one for a bad one."""
+    copy = Engine(path, None, engine.retention, engine.limits, engine.now, False, read_only=True)
+    with closing(copy):
+        copy.open()
+        found = verify.verify(copy, None, lambda name, *done: progress(f"copy's {name}", *done))
+        if problems := found.problems:
+            raise ValueCorrupt(f"The store is damaged: {problems[0].detail}. No backup was made.")
+
+
 class _Backup:
-    def __init__(self, engine: "Engine", copy: SqliteDatabase, progress: Progress) -> None:
+    def __init__(self, engine: Engine, copy: SqliteDatabase, progress: Progress) -> None:
         self._engine = engine
         self._copy = copy
         self._progress = progress

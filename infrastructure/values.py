@@ -80,7 +80,7 @@ class Share:
         self.require(sql)
         query = "SELECT id, layout FROM blobs WHERE fingerprint = ?"
         row = sql.one(query, (value_retention.fingerprint(sql, self.ref.sha256),))
-        if row is None:
+        if row is None or (row[1] is not None and not self._engine.bucket):
             raise self._missing()
         blob, layout = row
         return blob, layout, [] if layout else blobs.read_parts(sql, blob, first, count)
@@ -163,6 +163,8 @@ class ValueFile(io.RawIOBase):
         return self._offset
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence not in (io.SEEK_SET, io.SEEK_CUR, io.SEEK_END):
+            raise InvalidInput(f"whence must be 0, 1 or 2, not {whence}.")
         offset += (0, self._offset, self._share.ref.size)[whence]
         if offset < 0:
             raise InvalidInput("Cannot seek to before the start of a value.")

@@ -41,6 +41,8 @@ _ORPHANS = {
     "blob {} has no owner": "SELECT id FROM blobs b WHERE due IS NULL AND fingerprint IS NULL"
     " OR fingerprint IS NOT NULL AND NOT EXISTS (SELECT 1 FROM value_retention v"
     " WHERE v.fingerprint = b.fingerprint AND expired = 0)",
+    "blob {} has an owner, but is marked for deletion": "SELECT id FROM blobs"
+    " WHERE fingerprint IS NOT NULL AND state NOT IN ('kept', 'spooled', 'uploaded')",
     "there are parts of an unknown blob {}": "SELECT DISTINCT blob FROM parts p"
     " WHERE NOT EXISTS (SELECT 1 FROM blobs b WHERE b.id = p.blob AND state <> 'uploaded')",
     "blob {} has parts past its end": "SELECT DISTINCT blob FROM parts p JOIN blobs b"

@@ -82,13 +82,20 @@ def test_a_backup_keeps_what_is_erased_later(store, open_store, target, restore)
 
 
 @pytest.mark.parametrize(
-    "damage", ["DELETE FROM parts WHERE number = 1", "UPDATE parts SET data = substr(data, 2)"]
+    "damage",
+    [
+        "DELETE FROM parts WHERE number = 1",
+        "UPDATE parts SET data = substr(data, 2)",
+        "DELETE FROM blobs",
+        "UPDATE segments SET data = substr(data, 2)",
+    ],
 )
 def test_a_backup_that_would_not_verify_is_not_called_a_success(store, url, target, damage):
     chat(store)
     sql(url, damage)
     with pytest.raises(ValueCorrupt):
         store.backup(target)
+    assert not target.exists()
 
 
 @pytest.mark.sqlite_only
@@ -157,17 +164,19 @@ def test_the_long_calls_show_progress_that_rises_to_its_total(store, target):
     with store.batch():
         for _ in range(300):
             store.messages.append("chat", "user", "hello")
+    checks = ["events", "views", "values"]
+    copying = ["log", "values", "events", *(f"copy's {stage}" for stage in checks)]
     for call, stages in [
-        (store.audit.verify, ["events", "views", "values"]),
+        (store.audit.verify, checks),
         (store.audit.rebuild, ["events"]),
-        (lambda **options: store.backup(target, **options), ["log", "values", "events"]),
+        (lambda **options: store.backup(target, **options), copying),
     ]:
         steps = []
         call(progress=lambda *step, steps=steps: steps.append(step))
         assert list(dict.fromkeys(stage for stage, _, total in steps if total)) == stages
         for stage in stages:
             done, totals = zip(*(step[1:] for step in steps if step[0] == stage), strict=True)
-            assert len(done) > 1 or stage == "views"  # one snapshot, so one step
+            assert len(done) > 1 or stage.endswith("views")  # one snapshot, so one step
             assert (list(done), set(totals)) == (sorted(done), {done[-1]})
 
 

@@ -255,3 +255,12 @@ def test_verify_raises_no_alarm_beside_live_writers(url):
         finally:
             stop.set()
         assert [writer.result() for writer in writers] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"), [("state = 'garbage'", "orphan"), ("layout = fingerprint", "missing")]
+)
+def test_an_owned_blob_with_a_wrong_state_is_found(store, url, change, kind):
+    store.outputs.record("chat", noise(10_000), tool="t")
+    sql(url, f"UPDATE blobs SET {change}")
+    assert [found for found, _ in problems(store)] == [kind]
