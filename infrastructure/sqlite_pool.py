@@ -26,7 +26,7 @@ class Pool:
     def __init__(self, path: Path, connect: Callable[[], Session]) -> None:
         if path in _inherited:
             raise StorageError(
-                f"This process was forked during a long read of {path}, and cannot use it safely. "
+                f"This process was forked while {path} was in use, and cannot use it safely. "
                 "Start processes with the 'spawn' method."
             )
         self.path = path
@@ -36,11 +36,15 @@ class Pool:
         self._idle: list[Session] = []
         self._named: dict[str, Session] = {}
         self._lent: set[object] = set()
-        self._room = _MAX_READERS
+        self._pauses = 0  # counted, because several threads may fork at once
         self._closed = False
         self._turn = threading.Lock()
         self._lock_file: int | None = None
         _pools.add(self)
+
+    @property
+    def _room(self) -> int:
+        return 0 if self._pauses else _MAX_READERS
 
     def lend(self, work: Callable[[Session], T], name: str | None = None) -> T:
         """Without a name, any connection. A named one must have one user at a time."""
@@ -117,7 +121,7 @@ class Pool:
     def pause(self) -> None:
         """Lend no more, and close every connection once all are back."""
         with self._mutex:
-            self._room = 0
+            self._pauses += 1
             if self._returned.wait_for(lambda: not self._lent, _FORK_WAIT):
                 # The writer goes last, because the last to close tidies the WAL away.
                 writer = self._named.pop("writer", None)
@@ -129,11 +133,11 @@ class Pool:
 
     def resume(self) -> None:
         with self._mutex:
-            self._room = _MAX_READERS
+            self._pauses -= 1
             self._returned.notify_all()
 
     def orphan(self) -> None:
-        if self._lent:
+        if self._lent or self._idle or self._named:
             _inherited[self.path] = self
         self._close_lock_file()
 
@@ -147,21 +151,26 @@ class Pool:
 # through new connections, and loses its writes when the parent closes. So none is open at a fork.
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 _inherited: dict[Path, Pool] = {}
+_paused: dict[int, list[Pool]] = {}  # by each thread that is forking
 
 
-def _each_pool(step: Callable[[Pool], None]) -> Callable[[], None]:
-    def run() -> None:
-        for pool in list(_pools):
-            step(pool)
+def _before_fork() -> None:
+    paused = _paused[threading.get_ident()] = []
+    for pool in list(_pools):
+        paused.append(pool)
+        pool.pause()
 
-    return run
+
+def _in_parent() -> None:
+    for pool in _paused.pop(threading.get_ident()):
+        pool.resume()
 
 
 def _in_child() -> None:
-    _each_pool(Pool.orphan)()
+    for pool in list(_pools):
+        pool.orphan()
     _pools.clear()
+    _paused.clear()
 
 
-os.register_at_fork(
-    before=_each_pool(Pool.pause), after_in_parent=_each_pool(Pool.resume), after_in_child=_in_child
-)
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

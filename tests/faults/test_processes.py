@@ -13,7 +13,7 @@ import pytest
 
 from ebbstore import ReadOnly, StorageError, Store, StoreClosed, Worker
 from tests.faults.child import in_child
-from tests.support import noise
+from tests.support import noise, output_of
 
 
 def texts(store, conversation="c"):
@@ -178,6 +178,40 @@ def fork_among_busy_threads(url):
 
 def test_forking_in_the_middle_of_other_threads_writes_harms_neither_side(url):
     in_child(fork_among_busy_threads, url)
+
+
+FORKING_AT_ONCE = """
+    import asyncio, concurrent.futures.thread, logging, os, sys, threading
+
+    def fork_and_read():
+        if not (pid := os.fork()):
+            os._exit(0)
+        os.waitpid(pid, 0)
+        store.stats()
+
+    def intrude():
+        if threading.current_thread() is threading.main_thread():
+            other.start()
+            other.join(1)  # its read must wait for this fork, and so outlasts the join
+            waited.append(other.is_alive())
+
+    other, waited = threading.Thread(target=fork_and_read), []
+    os.register_at_fork(before=intrude)  # so it runs after the store's hook, and before the others
+    from ebbstore import Store
+
+    with Store(sys.argv[1], scheduler=False) as store:
+        if not (pid := os.fork()):
+            with Store(sys.argv[1]) as own:
+                own.messages.append("child", "user", "kept")
+            os._exit(0)
+        os.waitpid(pid, 0)
+        other.join()
+        print(waited, store.stats().events)
+"""
+
+
+def test_one_threads_fork_opens_no_connection_for_anothers_child(tmp_path):
+    assert output_of(FORKING_AT_ONCE, tmp_path / "store.db") == "[True] 1\n"
 
 
 def use_a_read_only_folder(folder, left):
