@@ -42,7 +42,8 @@ def are_sound(blob: str, run: Sequence[Part]) -> bool:
 
 
 def pack(blob: str, number: int, raw: bytes) -> Part:
-    data = min(raw, _contexts.compressor.compress(raw), key=len)
+    # Copied, because zstandard's result keeps the memory of its worst case, however small it is.
+    data = min(raw, bytes(memoryview(_contexts.compressor.compress(raw))), key=len)
     return Part(number, checksum(blob, number, data), data)
 
 

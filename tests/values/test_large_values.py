@@ -82,3 +82,15 @@ def test_a_file_is_written_and_read_without_being_held_in_memory(store):
         tracemalloc.stop()
     assert ref.size == 160 * PART
     assert peak < 20 * MIB
+
+
+@pytest.mark.sqlite_only
+def test_a_file_that_compresses_to_almost_nothing_is_not_held_either(store, tmp_path):
+    with open(tmp_path / "zeros", "wb+") as file:
+        file.truncate(100 * MIB)
+        tracemalloc.start()
+        try:
+            assert record(store, file).size == 100 * MIB
+            assert tracemalloc.get_traced_memory()[1] < 20 * MIB
+        finally:
+            tracemalloc.stop()
