@@ -94,8 +94,8 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
         self._settle(outcome, now, error)
 
     def requeue(self, now: datetime, delay: timedelta | None = None) -> None:
-        if not self._give_up(now):
-            not_before = now + delay if delay else None
+        not_before = now + delay if delay else None
+        if not self._give_up(now, not_before):
             self._happen(events.SubmissionRequeued, now, lapsed=False, not_before=not_before)
 
     def reconcile(self, now: datetime) -> bool:
@@ -119,13 +119,15 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
     def expire(self, now: datetime) -> None:
         self._happen(events.AttachmentsExpired, now)
 
-    def _give_up(self, now: datetime) -> bool:
+    def _give_up(self, now: datetime, not_before: datetime | None = None) -> bool:
         if self.abort_at:
             self._settle(events.SubmissionAborted, now)
         elif self.attempts >= self.origin.max_attempts:
             self.fail(now, f"Gave up after {self.attempts} attempts, none of which finished.")
         elif self.deadline and now >= self.deadline:
             self.fail(now, TIMED_OUT)
+        elif self.deadline and not_before and not_before >= self.deadline:
+            self.fail(now, "The submission was requeued with a delay that ends past its deadline.")
         return self.outcome is not None
 
     def _settle(

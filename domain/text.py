@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -75,7 +76,10 @@ def abridge(head: bytes, tail: bytes, size: int) -> str:
 def error_text(error: str | BaseException) -> str:
     """An error as it is kept in an event: cut to a preview."""
     if isinstance(error, BaseException):
-        error = ": ".join(filter(None, (type(error).__name__, str(error))))
+        words = [type(error).__name__]
+        with suppress(Exception):  # a broken __str__ must not keep the failure from being recorded
+            words.append(str(error))
+        error = ": ".join(filter(None, words))
     if not isinstance(error, str):
         raise InvalidInput(f"error must be a str or an exception, not {type(error).__name__}.")
     data = to_bytes(error)

@@ -105,20 +105,25 @@ def _guests(sql: Sql, host: Submission) -> list[Submission]:
 def claim(tx: Transaction, owner: str, lease: timedelta) -> Claim | bool:
     """The claim, or else whether this gave up on so many that it should be called again."""
     for _ in range(_PAGE):
-        submission = _runnable_ahead(tx) or _runnable(tx.sql, tx.now, _log_skipped)
-        if submission is None:
+        found = _runnable_ahead(tx) or _runnable(tx.sql, tx.now, _log_skipped)
+        if found is None:
             return False
-        claimed = submission.claim(tx.now, owner, lease)
-        save(tx, submission)
+        claimed = found.submission.claim(tx.now, owner, lease)
+        save(tx, found.submission)
         if claimed:
-            return Claim(submission, _guests(tx.sql, submission))
+            return found
         tx.ahead.forget_runnable()  # the one behind it may be older than those
     return True
 
 
-def _runnable_ahead(tx: Transaction) -> Submission | None:
+def _with_guests(sql: Sql, snapshot: queue.Snapshot) -> Claim:
+    host = restore(snapshot)
+    return Claim(host, _guests(sql, host))
+
+
+def _runnable_ahead(tx: Transaction) -> Claim | None:
     try:
-        return restore(snapshot) if (snapshot := tx.ahead.next_runnable()) else None
+        return _with_guests(tx.sql, snapshot) if (snapshot := tx.ahead.next_runnable()) else None
     except StoreCorrupt:
         return None
 
@@ -127,14 +132,12 @@ def _log_skipped(error: StoreCorrupt) -> None:
     logger.error("Skipping a runnable submission. %s", error)
 
 
-def _runnable(
-    sql: Sql, now: datetime, damaged: Callable[[StoreCorrupt], None]
-) -> Submission | None:
+def _runnable(sql: Sql, now: datetime, damaged: Callable[[StoreCorrupt], None]) -> Claim | None:
     """The oldest runnable submission that can be read, so that a bad row blocks no other."""
     after = 0
     while page := queue.listing(sql, "runnable", now, after, 1):
         try:
-            return restore(page[0])
+            return _with_guests(sql, page[0])
         except StoreCorrupt as error:
             damaged(error)
             after = page[0].position

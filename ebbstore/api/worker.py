@@ -35,6 +35,7 @@ S = TypeVar("S", Store, AsyncStore)
 _RETRY = 0.5
 _OUTCOME_TRIES = 20
 _NEEDS_ASYNC = "An `async def` handler needs an AsyncStore, and a plain one needs a Store."
+_YIELDS = "A handler that yields would never run. Append its tokens to `attempt.stream()`."
 
 _handling_for: ContextVar[object] = ContextVar("ebbstore worker", default=None)
 logger = logging.getLogger("ebbstore")
@@ -80,6 +81,8 @@ class Worker(Generic[S]):
         self._threaded = isinstance(store, Store)
         if self._threaded and inspect.iscoroutinefunction(handler):
             raise InvalidInput(_NEEDS_ASYNC)
+        if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
+            raise InvalidInput(_YIELDS)
         self._store = store._inner if isinstance(store, Store) else store
         self._runtime, self._engine = self._store._runtime, self._store._engine
         self._engine.require_writable()
@@ -245,6 +248,8 @@ class Worker(Generic[S]):
             if inspect.iscoroutine(result := self._handler(Attempt(run.attempt))):
                 result.close()
                 raise InvalidInput(_NEEDS_ASYNC)
+            if inspect.isgenerator(result) or inspect.isasyncgen(result):
+                raise InvalidInput(_YIELDS)
             return
         if not inspect.isawaitable(result := self._handler(run.attempt)):
             raise InvalidInput(_NEEDS_ASYNC)

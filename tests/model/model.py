@@ -73,6 +73,7 @@ class Entry:
     chunks: list[str] = field(default_factory=list)
     chunks_due: datetime | None = None  # None once they are removed
     chunks_pinned: bool = False
+    lost_chunks: bool | None = None  # known once its writer has learnt that it was interrupted
 
     def content(self):
         return self.kind, self.label, [share.value for share in self.shares]
@@ -247,6 +248,8 @@ class Model:
         return [guest.id for guest in guests]
 
     def complete(self, attempt):
+        if self.where(id=self.owned(attempt).stream, lost_chunks=True):
+            raise Refused(LeaseLost)
         self._end_attempt(attempt, "completed", "completed")
 
     def fail(self, attempt):
@@ -292,7 +295,8 @@ class Model:
             self.abort(submission.id)
 
     def _give_up(self, submission):
-        late = submission.deadline and submission.deadline <= self.now
+        start = max(self.now, submission.not_before or self.now)
+        late = submission.deadline and submission.deadline <= start
         if submission.abort_at or late or submission.attempts >= submission.max_attempts:
             self._settle(submission, "aborted" if submission.abort_at else "failed")
         return submission.state in SETTLED
@@ -323,6 +327,8 @@ class Model:
         return self.entries[id]
 
     def append(self, id, chunks):
+        for stream in self.where(id=id, state="interrupted", lost_chunks=None):
+            stream.lost_chunks = bool(chunks)
         stream = self._live(id)
         stream.chunks += chunks
         stream.chunks_due = self.now + stream.retention.abandoned_streams

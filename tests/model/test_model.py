@@ -128,7 +128,7 @@ def walk_from(seed, url=None, bucket=False, steps=100):
 def test_seeded_walks_agree_with_the_model_and_reach_every_deep_state():
     wanted = {*DEEP_STATES, *REFUSALS}
     # The first few reach them all. The rest are for when a change of rules leads those elsewhere.
-    for seed in (25, 0, 7, 12, 31, *range(100, 200)):
+    for seed in (28, 27, 12, 14, 44, *range(100, 200)):
         wanted -= walk_from(seed, bucket=seed % 2)
         if not wanted:
             break
@@ -137,4 +137,4 @@ def test_seeded_walks_agree_with_the_model_and_reach_every_deep_state():
 
 @pytest.mark.postgres_only
 def test_a_seeded_walk_agrees_with_the_model_on_postgresql(url):
-    assert len(walk_from(25, url, bucket=True) & set(DEEP_STATES)) > 5
+    assert len(walk_from(28, url, bucket=True) & set(DEEP_STATES)) > 5

@@ -186,3 +186,20 @@ def test_waiting_returns_the_submission_that_another_store_settles(open_store):
     )
     assert (settled.state, settled.error) == ("failed", "boom")
     assert store.submissions.wait(id, timeout=0) == settled
+
+
+def test_a_delay_past_the_deadline_fails_at_once_and_frees_the_line(store):
+    first, second = (store.submissions.admit("chat", text) for text in "ab")
+    store.submissions.claim("worker").requeue(timedelta(hours=1))
+    assert "past its deadline" in store.submissions.get(first.id).error
+    assert store.submissions.claim("worker").submission.id == second.id
+
+
+def test_an_error_that_cannot_be_printed_still_fails_the_submission(store):
+    class Mute(Exception):
+        def __str__(self):
+            raise RuntimeError
+
+    submission = store.submissions.admit("chat", "go")
+    store.submissions.claim("worker").fail(Mute())
+    assert store.submissions.get(submission.id).error == "Mute"

@@ -188,3 +188,15 @@ def test_a_worker_that_could_not_work_is_refused_when_it_is_made(store, open_sto
         Worker(store, print, concurrency=0)
     with pytest.raises(ReadOnly):
         Worker(open_store(read_only=True), print)
+
+
+@pytest.mark.sqlite_only
+def test_a_handler_that_yields_is_refused_and_completes_nothing(store):
+    def tokens(attempt):
+        yield "token"
+
+    with pytest.raises(InvalidInput, match="yields"):
+        Worker(store, tokens)
+    with Worker(store, lambda attempt: tokens(attempt)):
+        done = store.submissions.wait(store.submissions.admit("chat", "go").id, 20)
+    assert done.state == "failed" and "yields" in done.error
