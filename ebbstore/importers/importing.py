@@ -15,7 +15,7 @@ from typing import IO
 from ebbstore.api.store import Store
 from ebbstore.domain import checks
 from ebbstore.domain.errors import EbbstoreError, Erased, InvalidInput, NotFound, StorageError
-from ebbstore.domain.text import compact_json
+from ebbstore.domain.text import compact_json, least_json_size
 from ebbstore.importers import earlier, session_database
 from ebbstore.importers.json_records import JsonRecords
 from ebbstore.importers.source import Piece, Reading
@@ -171,4 +171,5 @@ def _check(piece: Piece) -> None:
     if piece.at:
         checks.moment(piece.at, "The time")
     if isinstance(piece.value, dict | list):
+        least_json_size(piece.value)
         compact_json(piece.value)

@@ -15,6 +15,7 @@ from ebbstore.importers.source import Calls, Piece, Reading
 from ebbstore.integrations.session_items import label
 
 _DATA_URL = re.compile(r"data:([^,;]*)(?:;[^,;]*)*?;base64,")
+_PROMPT_FIELDS = ("system", "instructions", "tools", "functions")
 _TIMES = ("timestamp", "created_at")
 # Where a chat message can say something outside its content.
 _ASIDES = ("reasoning_content", "reasoning", "refusal", "audio", "annotations")
@@ -36,6 +37,9 @@ class Transcript:
                 yield from self._record(record)
                 continue
             wrapped, place = True, self._reading.place
+            assert isinstance(record, dict)
+            for field in record.keys() & _PROMPT_FIELDS:
+                self._reading.skip(f"request's {field}")
             for index, message in enumerate(messages, 1):
                 self._reading.place = f"{place}, message {index}"
                 yield from self._record(message)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from ebbstore import ValueExpired
+from ebbstore import LimitExceeded, ValueExpired
 from ebbstore.importers import ImportReport, import_file
 from tests.importers.samples import (
     CHAT,
@@ -191,3 +191,14 @@ def test_real_transcripts_read_back_equal_and_only_the_large_output_expires(stor
 
     again = [import_file(store, path) for path in paths]
     assert [(report.messages, report.outputs) for report in again] == [(0, 0)] * 4
+
+
+def test_what_a_request_tells_the_model_beside_its_messages_is_said_to_be_skipped(store, tmp_path):
+    (file := tmp_path / "request.json").write_text(json.dumps({"system": "s", "messages": CHAT}))
+    assert import_file(store, file).skipped["request's system"] == 1
+
+
+def test_json_that_is_too_deep_is_refused_before_any_write(store, tmp_path):
+    deep = {"role": "user", "content": [{"x": json.loads("[" * 300 + "]" * 300)}]}
+    with pytest.raises(LimitExceeded, match="Nothing was imported"):
+        import_file(store, save(tmp_path, [{"role": "user", "content": "a"}] * 300 + [deep]))
