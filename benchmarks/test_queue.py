@@ -40,6 +40,10 @@ def each_once(count):
     return check
 
 
+def require_completed(stats, lives):
+    assert (stats.events, stats.runnable, stats.running) == (3 * lives, 0, 0)
+
+
 def threaded(life, count, threads=1):
     return lambda number: partial(in_threads, life, messages(number, count), threads)
 
@@ -83,6 +87,7 @@ def test_one_caller(bench, tmp_path, huey, dbos, stock):
         lives = {"huey": huey.life, "DBOS": dbos.life, "stock eventsourcing": stock.life}
         sides = {n: threaded(f, count) for n, f in {"ours": partial(life, store), **lives}.items()}
         times = bench.race(sides, 15, each_once(count))
+        require_completed(store.stats(), count * (len(times["ours"]) + 1))
     for peer, target in zip(lives, (0.7, 3, 1), strict=True):
         work = "Admit, claim, complete: one caller"
         bench.report(faster(work, peer, times["ours"], times[peer], target, items=count))
@@ -95,6 +100,7 @@ def test_concurrent_tasks(bench, tmp_path, huey, dbos, runner):
         sides[f"huey (threads: {threads})"] = threaded(huey.life, count, threads)
         sides[f"DBOS (threads: {threads})"] = threaded(dbos.life, count, threads)
     times = bench.race(sides, 5, each_once(count))
+    require_completed(runner.run(store.stats()), count * (len(times["ours"]) + 1))
     runner.run(store.close())
     for peer, target in (("huey", 3), ("DBOS", 10)):
         name, theirs = best(times, peer)
@@ -110,6 +116,7 @@ def test_concurrent_tasks_on_postgresql(bench, postgres, runner):
         runner.run(peer.open(create=len(sides) == 1))
         sides[f"Procrastinate (connections: {size})"] = concurrent(runner, peer.life, count)
     times = bench.race(sides, 7, each_once(count))
+    require_completed(runner.run(store.stats()), count * (len(times["ours"]) + 1))
     for side in (store, *peers.values()):
         runner.run(side.close())
     name, theirs = best(times, "Procrastinate")

@@ -6,7 +6,7 @@ from datetime import timedelta
 from functools import partial
 
 from benchmarks import history
-from benchmarks.figures import Row, bounded, median, percentile, spread
+from benchmarks.figures import Row, bounded, digest, median, percentile, spread
 from benchmarks.peers import in_tasks
 from ebbstore import AsyncStore, Store
 from tests.support import Clock, output_of
@@ -48,9 +48,11 @@ def test_a_million_events(bench, tmp_path):
         stores[name].submissions.admit(f"new {number}", "request")
         return partial(stores[name].submissions.claim, "worker")
 
+    def conversation(name, number):
+        return f"history {number * 7919 % (sizes[name] // 100)}"
+
     def page(name, number):
-        conversation = f"history {number * 7919 % (sizes[name] // 100)}"
-        return partial(stores[name].conversations.timeline, conversation)
+        return partial(stores[name].conversations.timeline, conversation(name, number))
 
     def tick(name, number):
         for n in range(4):
@@ -69,7 +71,10 @@ def test_a_million_events(bench, tmp_path):
                 assert result.submission.conversation == f"new {number}"
                 result.complete()
             case "A timeline page":
-                assert len(result) == 60
+                name = conversation(side[1], number)
+                texts = [f"message {n} of {name}" for n in range(39)]
+                texts += [f"request {n}" for n in range(20)]
+                assert digest(e.value for e in result if e.kind != "output") == digest(texts)
             case "A tick":
                 assert result.values == 4
             case "Opening":
