@@ -87,8 +87,10 @@ def main() -> None:
     parser.add_argument("store", help="the store's path or URL")
     parser.add_argument("usage", help="the SQLite file that holds the read model")
     parser.add_argument("--follow", action="store_true", help="keep running")
+    parser.add_argument("--values", help="the store's bucket, if it has one")
     args = parser.parse_args()
-    with Store(args.store, read_only=True) as store, closing(UsageView(args.usage)) as view:
+    store = Store(args.store, values=args.values, read_only=True)
+    with store, closing(UsageView(args.usage)) as view:
         with store.project(ToolUsage(view)) as run:
             if args.follow:
                 run.run_forever()

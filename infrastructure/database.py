@@ -8,6 +8,7 @@ from typing import TypeVar
 from ebbstore.projections.view import Sql
 
 T = TypeVar("T")
+REBUILD_OR_RESTORE = "Run `ebbstore rebuild`. If that fails, restore a backup."
 
 
 class Database(ABC):

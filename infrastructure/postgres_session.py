@@ -18,6 +18,7 @@ from psycopg.pq import DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGresult
 
 from ebbstore.domain.errors import EbbstoreError, StorageError, StoreCorrupt
+from ebbstore.infrastructure.database import REBUILD_OR_RESTORE
 from ebbstore.projections.view import Params, Row, T
 
 _MAX_PREPARED_PARAMS = 16  # longer ones are IN lists, of which there is a variant for each length
@@ -150,7 +151,7 @@ class Session(psycopg.Connection[Any]):
         if state.startswith(_RETRIED):
             return self._lost(reason)
         if state in _DAMAGED_VIEW:
-            return StoreCorrupt(f"{self.name} is damaged ({reason}). Run `ebbstore rebuild`.")
+            return StoreCorrupt(f"{self.name} is damaged ({reason}). {REBUILD_OR_RESTORE}")
         return StorageError(f"{self.name}: {reason}")
 
     def run(self, statement: str, params: Params = (), /) -> None:

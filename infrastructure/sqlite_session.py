@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from ebbstore.domain.errors import EbbstoreError, StorageError, StoreCorrupt
+from ebbstore.infrastructure.database import REBUILD_OR_RESTORE
 from ebbstore.projections.view import Params, Row, T
 
 BUSY_SECONDS = 30
@@ -21,7 +22,7 @@ def translate(path: Path, error: Exception) -> EbbstoreError:
     if code in _DAMAGE or isinstance(error, UnicodeDecodeError) or "Could not decode" in str(error):
         return StoreCorrupt(f"{path} is damaged ({error}). Restore a backup.")
     if code == "SQLITE_CONSTRAINT" or str(error).startswith(("no such table", "no such column")):
-        return StoreCorrupt(f"A table of {path} is damaged ({error}). Run `ebbstore rebuild`.")
+        return StoreCorrupt(f"A table of {path} is damaged ({error}). {REBUILD_OR_RESTORE}")
     if code in ("SQLITE_FULL", "SQLITE_IOERR"):
         return StorageError(f"{path}: {error}. If the disk is full, make room and try again.")
     return StorageError(f"{path}: {error}.")

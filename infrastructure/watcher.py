@@ -54,7 +54,9 @@ class Watcher:
     def close(self) -> None:
         self._closed = True
         self._hint.set()
-        if thread := self._thread:
+        with self._mutex:
+            thread = self._thread
+        if thread:
             thread.join()
 
     def _serve(self) -> None:

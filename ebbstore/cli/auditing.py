@@ -14,6 +14,7 @@ from ebbstore import Conflict, LogEntry, Store, Verification
 from ebbstore.cli import options, terminal
 from ebbstore.cli.options import After, Json, Url, Values
 from ebbstore.cli.terminal import complain, emit, progress, say
+from ebbstore.events import ConversationErased
 from ebbstore.report import items, page, wording
 from ebbstore.report.wording import counted
 
@@ -40,10 +41,9 @@ def log(
     if follow and until is not None:
         raise typer.BadParameter("Give either --follow or --until.")
     with options.reading(url, values) as store:
-        if conversation is not None:
-            items.existing(store, conversation)
+        token = None if conversation is None else items.existing(store, conversation).token
         for event in (
-            _live(store, conversation, after)
+            _live(store, token, after)
             if follow
             else store.audit.replay(conversation, after=after, until=until)
         ):
@@ -53,11 +53,13 @@ def log(
                 _print_event(event)
 
 
-def _live(store: Store, conversation: str | None, after: int | None) -> Iterator[LogEntry]:
+def _live(store: Store, token: int | None, after: int | None) -> Iterator[LogEntry]:
     for event in store.audit.follow(after=after):
-        if conversation in (None, event.conversation):
+        if token in (None, event.data["token"]):
             yield event
             sys.stdout.flush()
+            if token and event.topic == ConversationErased.TOPIC:
+                return
 
 
 def _print_event(event: LogEntry) -> None:
@@ -130,6 +132,9 @@ def report(
 def _require_replaceable(output: Path) -> None:
     """A slip of the hand must not overwrite the store, or anything but an earlier report."""
     output.parent.stat()  # fail now, not after a long verification
+    store, _, suffix = str(output).rpartition("-")
+    if suffix in ("wal", "shm", "lock") and os.path.isfile(store):
+        raise Conflict(f"{output} belongs to {store} and is not a report. Choose another file.")
     if output.is_file():
         with output.open("rb") as file:
             start = file.read(len(page.SIGNATURE))

@@ -132,3 +132,15 @@ def test_log_follow_prints_new_events_at_once_until_interrupted(store, url, requ
         finally:
             process.kill()
     assert process.returncode == 130
+
+
+def test_following_a_conversation_ends_with_its_erasure(store, url):
+    store.messages.append("c", "user", "before")
+    with start("log", url, "c", "--follow", "--json") as process:
+        try:
+            process.stdout.readline()
+            store.conversations.erase("c")
+            last = json.loads(process.communicate(timeout=60)[0])
+        finally:
+            process.kill()
+    assert (last["topic"], process.returncode) == ("ebb.conversation.erased", 0)

@@ -193,5 +193,6 @@ def test_a_report_is_private_and_replaces_only_an_earlier_report(
     open_store().close()
     assert "No tool output" in report()
     assert (tmp_path / "report.html").stat().st_mode & 0o777 == 0o600
-    assert "is not a report" in cli("report", url, "-o", url).error
+    for own in (url, f"{url}-lock", f"{url}-wal"):
+        assert "is not a report" in cli("report", url, "-o", own).error
     assert "Verified" in report()
