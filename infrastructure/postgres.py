@@ -135,8 +135,9 @@ class PostgresDatabase(Database):
         """Run `work`, again on a new connection if the old one is lost."""
         give_up = None
         while True:
+            pool = self._pool
             try:
-                return self._lend_once(work)
+                return self._lend_once(pool, work)
             except (Disconnected, PoolTimeout) as error:
                 give_up = give_up or time.monotonic() + PATIENCE
                 if time.monotonic() > give_up:
@@ -147,13 +148,15 @@ class PostgresDatabase(Database):
                 # It may have landed inside the pool, and cost that a slot or its lock for good.
                 fresh = self._new_pool()
                 fresh.open()
-                self._pool = fresh
+                stale, self._pool = self._pool, fresh
+                # Left open, it would hold up the interpreter's exit. Closing it may never return.
+                threading.Thread(None, stale.close, "ebb-closer", daemon=True).start()
                 raise
             except PoolClosed:
-                raise StoreClosed(f"{self.name} is closed. Open a new Store.") from None
+                if pool is self._pool:
+                    raise StoreClosed(f"{self.name} is closed. Open a new Store.") from None
 
-    def _lend_once(self, work: Callable[[Session], T]) -> T:
-        pool = self._pool
+    def _lend_once(self, pool: ConnectionPool[Session], work: Callable[[Session], T]) -> T:
         session = pool.getconn(timeout=0.5)
         try:
             session.salt = self._salt

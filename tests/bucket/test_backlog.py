@@ -18,6 +18,7 @@ FILL = f"""
 
 
 def steps_taken(session, work):
+    work(session)  # or the first would be charged for loading the planner's new statistics
     steps = []
     session.connection.set_progress_handler(lambda: steps.append(1), 1)
     work(session)
