@@ -32,7 +32,7 @@ class Prepared:
     unsaved: list[Part] = field(default_factory=list)
     stored: int = 0
     staged: bool = False
-    twin: str | None = None  # the equal blob that it shares, if that is yet to be checked
+    doubted_twin: str | None = None  # an equal blob that could not be read back
 
 
 def insert_parts(sql: Sql, database: Database, blob: str, unsaved: Iterable[Part]) -> None:
@@ -81,34 +81,20 @@ def keep(tx: Transaction, database: Database, value: Prepared, *, spool: bool = 
     """Store a value, so that equal ones have one copy. True if its bytes wait for the bucket."""
     if value.blob is None:
         return False
-    fingerprint, value.twin = value_retention.fingerprint(tx.sql, value.measure.sha256), None
-    if row := tx.sql.one("SELECT id, state FROM blobs WHERE fingerprint = ?", (fingerprint,)):
-        # Good bytes are never thrown away for damaged ones, but a large copy or an object cannot
-        # be checked under the lock. One in the database is replaced unasked, which costs nothing.
-        # One that is bound for the bucket is checked after the commit.
+    sql, measure, blob = tx.sql, value.measure, value.blob
+    fingerprint = value_retention.fingerprint(sql, measure.sha256)
+    if row := sql.one("SELECT id, state FROM blobs WHERE fingerprint = ?", (fingerprint,)):
+        # Good bytes are never thrown away for damaged ones. A large copy cannot be checked under
+        # the lock: one for the bucket was checked before, and any other is replaced unasked.
         twin, state = row
         if state == "uploaded" or (value.staged and state == "spooled"):
-            value.twin = twin
-        if value.twin or (not value.staged and _is_sound(tx.sql, twin, value.measure.size)):
+            sound = twin != value.doubted_twin
+        else:
+            sound = not value.staged and _is_sound(sql, twin, measure.size)
+        if sound:
             return bool(state == "spooled")
         drop(tx, fingerprint)
         spool = spool or state == "spooled"
-    _insert(tx, database, value, fingerprint, spool)
-    return spool
-
-
-def replace_twin(tx: Transaction, database: Database, value: Prepared) -> None:
-    """Spool a value in place of the damaged copy that it shares, if that is still the one."""
-    if fingerprint := scalar(tx.sql, "SELECT fingerprint FROM blobs WHERE id = ?", (value.twin,)):
-        drop(tx, fingerprint)
-        _insert(tx, database, value, fingerprint, spool=True)
-
-
-def _insert(
-    tx: Transaction, database: Database, value: Prepared, fingerprint: bytes, spool: bool
-) -> None:
-    sql, measure, blob = tx.sql, value.measure, value.blob
-    assert blob
     if value.staged:
         require_staged(sql, blob)
         sql.run("DELETE FROM blobs WHERE id = ?", (blob,))
@@ -121,6 +107,7 @@ def _insert(
     insert_parts(sql, database, blob, value.unsaved)
     _tally(sql, 1, measure.size, value.stored)
     tx.arm(due)
+    return spool
 
 
 def _is_sound(sql: Sql, blob: str, size: int) -> bool:

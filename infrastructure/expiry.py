@@ -87,13 +87,18 @@ def _tidy(engine: "Engine") -> None:
     if engine.read(erasure.is_unscrubbed):
         erasure.scrub(engine)
     if engine.bucket:
-        try:
-            due_by = micros(engine.now())
-            for blob in engine.read(lambda sql: shed.spooled(sql, "", due_by, _UPLOADS)):
-                shed.upload(engine, blob)
-            shed.delete_garbage(engine)  # last, since a bucket may refuse deletions alone
-        except BucketDown as error:
-            logger.warning("The tick will try the bucket again. %s", error)
+        # Each is tried, since a bucket may refuse deletions alone, or be full and refuse uploads.
+        for work in (shed.delete_garbage, _upload):
+            try:
+                work(engine)
+            except BucketDown as error:
+                logger.warning("The tick will try the bucket again. %s", error)
+
+
+def _upload(engine: "Engine") -> None:
+    due_by = micros(engine.now())
+    for blob in engine.read(lambda sql: shed.spooled(sql, "", due_by, _UPLOADS)):
+        shed.upload(engine, blob)
 
 
 def _expire_values(tx: Transaction, entry: int) -> int:

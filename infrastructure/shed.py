@@ -4,7 +4,6 @@ import logging
 import random
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ebbstore.domain.errors import EbbstoreError
@@ -54,34 +53,15 @@ def upload_values(engine: "Engine", values: list[blobs.Prepared]) -> None:
     if not digests or engine.objects.bucket.is_avoided():
         return
     try:
-        mended = [value for value in values if _has_damaged_twin(engine, value)]
-        for value in mended:
-            engine.write(partial(blobs.replace_twin, database=engine.database, value=value))
         found = engine.read(
             lambda sql: [scalar(sql, query, (fingerprint(sql, d),)) for d in digests]
         )
         for blob in dict.fromkeys(filter(None, found)):
             upload(engine, blob)
-        if mended:
+        if any(value.doubted_twin for value in values):
             delete_garbage(engine)
     except Exception as error:
         logger.warning("Values stay spooled for now. %s", error)
-
-
-def _has_damaged_twin(engine: "Engine", value: blobs.Prepared) -> bool:
-    twin, total = value.twin, parts.count(value.measure.size)
-    if twin is None:
-        return False
-    layout = engine.read(lambda sql: scalar(sql, "SELECT layout FROM blobs WHERE id = ?", (twin,)))
-    for first in range(0, total, PARTS_PER_OBJECT):
-        count = min(PARTS_PER_OBJECT, total - first)
-        if layout:
-            run = engine.objects.get(twin, layout, first, count)
-        else:
-            run = engine.read(partial(blobs.read_parts, blob=twin, first=first, count=count))
-        if len(run) < count or not parts.are_sound(twin, run):
-            return True
-    return False
 
 
 def upload(engine: "Engine", source: str) -> int:

@@ -9,7 +9,7 @@ from ebbstore.api.runtime import Runtime
 from ebbstore.domain.errors import EbbstoreError
 from ebbstore.domain.event import EntryAggregate
 from ebbstore.domain.refs import Attachment
-from ebbstore.infrastructure import entries, shed
+from ebbstore.infrastructure import entries, shed, twins
 from ebbstore.infrastructure.blobs import Prepared
 from ebbstore.infrastructure.entries import Draft
 from ebbstore.infrastructure.lookahead import NOTHING, Needs
@@ -71,6 +71,8 @@ class Unit:
     async def add(self, draft: Draft) -> EntryAggregate[Any]:
         runtime, engine = self._runtime, self._runtime.engine
         needs = Needs(draft.event.conversation, draft.fence.entry if draft.fence else None)
+        if engine.bucket:
+            await self._check_twins(draft)
         added = await runtime.write(lambda tx: entries.add(tx, engine, draft), None, needs)
         if engine.bucket and draft.for_bucket():
             return await runtime.call(partial(shed.finish, engine, draft, added))
@@ -78,6 +80,10 @@ class Unit:
 
     async def run(self, command: Command[object], needs: Needs = NOTHING) -> None:
         await self._runtime.write(command, None, needs)
+
+    async def _check_twins(self, draft: Draft) -> None:
+        if any(value.blob for value in draft.values):
+            await self._runtime.call(partial(twins.check, self._runtime.engine, draft))
 
     def _roll_back(self, mark: int) -> None:
         while len(self.undo) > mark:

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from ebbstore import Retention, Store, ValueExpired
+from ebbstore.infrastructure.bucket import BucketDown
 from ebbstore.infrastructure.objects import Objects
 from tests.bucket.places import (
     MIB,
@@ -153,3 +154,16 @@ def test_an_object_that_cannot_be_deleted_holds_up_no_other_work(store, bucket):
         admit(store, conversation=f"next {_}")
         store.conversations.erase(f"next {_}")
     assert len(bucket.keys()) < 20
+
+
+@pytest.mark.sqlite_only
+def test_a_bucket_that_refuses_uploads_still_loses_what_expires(store, bucket, clock, monkeypatch):
+    def full(*_):
+        raise BucketDown("The bucket is full.")
+
+    store.outputs.record("chat", noise(50_000), tool="t")
+    monkeypatch.setattr(Objects, "put", full)
+    assert admit(store).state == "unready"
+    clock.advance(days=7)
+    store.tick()
+    assert bucket.keys() == set()

@@ -282,3 +282,25 @@ def test_an_equal_large_value_does_not_cancel_the_upload_in_flight(store, bucket
     before_next_put(monkeypatch, again)
     assert admit(store, data).state == "queued"
     assert store.submissions.unready() == []
+
+
+@pytest.mark.sqlite_only
+def test_a_value_whose_twin_is_out_of_reach_keeps_its_own_bytes(store, bucket):
+    first = admit(store, b"picture")
+    bucket.write(*bucket.keys(), b"damaged")
+    with bucket.down():
+        second = admit(store, b"picture", conversation="other")
+        assert second.state == "unready"
+        assert store.values.read(second.attachments[0]) == b"picture"
+    assert store.submissions.reconcile().readied == 1
+    assert store.values.read(first.attachments[0]) == b"picture"
+
+
+@pytest.mark.sqlite_only
+def test_a_repeat_under_a_key_reads_nothing_from_the_bucket(store, monkeypatch):
+    def send():
+        return store.submissions.admit("chat", "look", attachments=[Attachment(b"p")], key="k")
+
+    first = send()
+    monkeypatch.setattr(Folder, "get", lambda *_: pytest.fail("It read the bucket."))
+    assert send() == first
