@@ -49,13 +49,14 @@ class AsyncStore:
         scheduler: bool = True,
         read_only: bool = False,
     ) -> None:
-        self._new_engine = partial(
-            Engine, url, values, retention, limits, clock, scheduler, read_only
-        )
-        self._assemble()
+        options = values, retention, limits, clock, scheduler, read_only
+        engine = Engine(url, *options)
+        # A relative path means what it meant at first, whatever the working folder is later.
+        self._new_engine = partial(Engine, getattr(engine.database, "path", url), *options)
+        self._assemble(engine)
 
-    def _assemble(self) -> None:
-        self._engine = self._new_engine()
+    def _assemble(self, engine: Engine) -> None:
+        self._engine = engine
         self._runtime = runtime = self._runtime_type(self._engine)
         self.name = self._engine.database.name  # for messages: it never holds a password
         self.values = AsyncValues(runtime)
@@ -115,7 +116,7 @@ class AsyncStore:
 
     async def __aenter__(self) -> Self:
         if self._engine.closed:  # a module's store meets each lifespan of its app
-            self._assemble()
+            self._assemble(self._new_engine())
         await self._runtime.open()
         return self
 

@@ -6,16 +6,16 @@ from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ebbstore.api.attempt import AsyncAttempt
 from ebbstore.api.store import AsyncStore
 from ebbstore.domain import checks
 from ebbstore.domain.errors import Conflict, InvalidInput
-from ebbstore.domain.refs import Meta
+from ebbstore.domain.records import Message
+from ebbstore.domain.refs import Meta, Value
 from ebbstore.infrastructure.ids import new_id
-from ebbstore.integrations import session_items
+from ebbstore.integrations import session_approvals, session_items
 from ebbstore.integrations.session_history import REMOVED, WRITER, History, Stored, Unfinished
 from ebbstore.integrations.session_items import Item, Packed
 
@@ -62,13 +62,7 @@ class EbbSession:
         self._history = History(store, conversation, None if resume else attempt)
         self._was_read = False
         self._writer: Meta = {WRITER: [attempt.submission.id, attempt.number]} if attempt else {}
-        if attempt:
-            self._append, self._record = attempt.append, attempt.record
-            self._retract = attempt.retract
-        else:
-            self._append = partial(store.messages.append, conversation)
-            self._record = partial(store.outputs.record, conversation)
-            self._retract = partial(store.conversations.retract, conversation)
+        self._writes = attempt or _Unfenced(store, conversation)
 
     async def get_items(self, limit: int | None = None) -> "list[TResponseInputItem]":
         """The history, or its last `limit` items, oldest first."""
@@ -102,17 +96,28 @@ class EbbSession:
     ) -> "RunState[Any] | list[TResponseInputItem]":
         """The input with which to go on from a saved state, without running a tool again.
 
-        That is the state, unless the history already has the result of a call that it waits on.
-        Then the state is out of date, and the input is empty: the run goes on from the history.
+        That is the state, unless a result of the calls that it waits on was stored already. Then
+        the input is empty, and the run goes on from the history. If only some were, it raises
+        Conflict, since going on would drop the others.
         """
         self._history.resume()
-        for waiting in state.get_interruptions():
-            if waiting.call_id and (await self._history.call(waiting.call_id)).since_result:
-                return []
+        waiting = [item.call_id for item in state.get_interruptions() if item.call_id]
+        if not waiting:
+            return state
+        if await session_approvals.were_acted_on(self._store, self.session_id, waiting):
+            return []
+        await _to_the_end(self._note_resuming(waiting))
         return state
 
     def close(self) -> None:
         """For code that closes a `SQLiteSession`. The store, which others share, stays open."""
+
+    async def _note_resuming(self, waiting: list[str]) -> None:
+        async with self._store.batch():
+            note = await self._writes.append(
+                "session", waiting, meta=session_approvals.mark(waiting)
+            )
+            await self._writes.retract(note.id)
 
     async def _add(self, items: list[Item]) -> None:
         unfinished = await self._history.unfinished()
@@ -136,7 +141,7 @@ class EbbSession:
             submission, number = call.since_result[-1].meta.get(WRITER, (None, 0))
             if submission == attempt.submission.id and number < attempt.number:
                 stale = [s.id for s in call.since_result if s.submission == submission]
-                await self._retract(*stale)
+                await self._writes.retract(*stale)
         return call.tool
 
     async def _pop(self) -> Item | None:
@@ -166,12 +171,18 @@ class EbbSession:
             # The random id makes a second note under the same key a Conflict, not a repeat.
             value = {"id": new_id(), "items": older}
             meta = {REMOVED: True, **self._writer}
-            note = await self._append("session", value, key=key, meta=meta)
-            await self._retract(*[s.id for s in items], *([] if self._attempt else [note.id]))
+            note = await self._writes.append("session", value, key=key, meta=meta)
+            await self._writes.retract(
+                *[s.id for s in items], *([] if self._attempt else [note.id])
+            )
 
     async def _starts_again(self, unfinished: Unfinished, items: list[Item]) -> bool:
-        """A new run reads the history and saves its input. A resumed one saves what came next."""
-        if self._was_read and any(i.get("role") in ("user", "system", "developer") for i in items):
+        """A new run reads the history and saves its input. A resumed one saves what came next.
+
+        That may be a user's message too, but it comes with no read.
+        """
+        roles = ("system", "developer", "user") if self._was_read else ("system", "developer")
+        if any(item.get("role") in roles for item in items):
             return True
         if unfinished.first is None:
             return True
@@ -186,16 +197,32 @@ class EbbSession:
                 await self._undo(unfinished)
 
     async def _undo(self, unfinished: Unfinished) -> None:
-        await self._retract(*unfinished.ids)
+        await self._writes.retract(*unfinished.ids)
         assert self._attempt
         await self._attempt.restore(*[stored.id for stored in unfinished.removed])
 
     async def _write(self, packed: Packed) -> None:
         meta = packed.meta | self._writer
         if packed.is_output:
-            await self._record(packed.value, tool=packed.name, meta=meta, keep=self._keep)
+            await self._writes.record(packed.value, tool=packed.name, meta=meta, keep=self._keep)
         else:
-            await self._append(packed.name, packed.value, meta=meta)
+            await self._writes.append(packed.name, packed.value, meta=meta)
+
+
+class _Unfenced:
+    """An attempt's writes, for a session that has none."""
+
+    def __init__(self, store: AsyncStore, conversation: str) -> None:
+        self._store, self._conversation = store, conversation
+
+    async def append(self, role: str, value: Value, **options: Any) -> Message:
+        return await self._store.messages.append(self._conversation, role, value, **options)
+
+    async def record(self, value: Value, **options: Any) -> None:
+        await self._store.outputs.record(self._conversation, value, **options)
+
+    async def retract(self, *ids: str) -> None:
+        await self._store.conversations.retract(self._conversation, *ids)
 
 
 def _typed(item: Item) -> "TResponseInputItem":

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from ebbstore import AsyncStore, Attachment, StorageError, StoreClosed
+from ebbstore.integrations.openai_agents import EbbSession
 from tests.aio.fixtures import CancelAt, StalledFile
 from tests.support import output_of
 
@@ -50,6 +51,18 @@ async def test_its_block_can_be_entered_again_and_old_writers_stay_closed(url):
         assert (await store.streams.get(writer.id)).state == "streaming"
         with pytest.raises(StoreClosed):
             await writer.append("late")
+
+
+async def test_a_relative_path_opens_the_same_file_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    async with AsyncStore("agent.db") as store:
+        session = EbbSession(store, "chat")
+        await session.add_items([{"role": "user", "content": "one"}])
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    async with store:
+        await session.add_items([{"role": "user", "content": "two"}])
+        assert len(await session.get_items()) == 2
 
 
 @pytest.mark.sqlite_only

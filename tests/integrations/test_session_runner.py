@@ -15,7 +15,7 @@ from agents import (
 )
 from agents.testing import ScriptedModel, assistant_message, function_call
 
-from ebbstore import LeaseLost
+from ebbstore import Conflict, LeaseLost
 from ebbstore.integrations.openai_agents import EbbSession
 from tests.integrations.items import BIG, call, result, user
 
@@ -347,3 +347,53 @@ async def test_what_a_retry_puts_back_keeps_its_digest_and_its_deadline(astore, 
     await attempt.requeue()
     await (await claim(astore))[1].add_items([user("go")])
     assert await astore.conversations.timeline("chat", limit=4) == before
+
+
+@pytest.mark.sqlite_only
+async def test_an_approved_tool_is_not_run_again_after_compaction(astore, session):
+    bot = Bot(READ, say("done"), say("again"), approval=True)
+    waiting = await bot.run("go", session)
+    first, saved = await bot.approved(waiting), await bot.approved(waiting)
+    await bot.run(first, session)
+    await compacting(session).run_compaction({"force": True})
+    assert await session.resume_from(saved) == []
+
+
+@pytest.mark.sqlite_only
+async def test_an_approved_tool_of_a_nested_agent_is_not_run_again(astore, session):
+    inner = Bot(READ, say("inner"), approval=True)
+    bot = Bot([function_call("ask", {"input": "read"}, call_id="outer")], Outage(), say("done"))
+    bot.agent.tools = [inner.agent.as_tool("ask", "Asks.", run_config=QUIET)]
+    waiting = await bot.run("go", session)
+    first, saved = await bot.approved(waiting), await bot.approved(waiting)
+    assert await session.resume_from(saved) is saved  # and then its process dies
+    with pytest.raises(Outage):
+        await bot.run(await session.resume_from(first), session)
+    await bot.run(await session.resume_from(saved), session)
+    assert inner.runs == 1
+    assert outline(await session.get_items()) == TOOL_TURN
+
+
+@pytest.mark.sqlite_only
+async def test_a_state_of_which_only_some_calls_have_run_is_refused(session):
+    bot = Bot([*READ, function_call("read", {}, call_id="call-2")], approval=True)
+    waiting = await bot.run("go", session)
+    saved, partly = await bot.approved(waiting), waiting.to_state()
+    partly.approve(partly.get_interruptions()[0])
+    later = await bot.approved(await bot.run(await session.resume_from(partly), session))
+    with pytest.raises(Conflict, match="call-2"):
+        await session.resume_from(saved)
+    assert await session.resume_from(later) is later
+
+
+@pytest.mark.sqlite_only
+async def test_a_retry_that_first_adds_a_new_preamble_starts_again(astore):
+    bot = Bot(Outage(), Outage())
+    await astore.submissions.admit("chat", "go")
+    for time in ("noon", "one"):
+        attempt, fenced = await claim(astore)
+        await fenced.add_items([{"role": "developer", "content": time}])
+        with pytest.raises(Outage):
+            await bot.run("go", fenced)
+        await attempt.requeue()
+    assert [item["content"] for item in bot.sent] == ["one", "go"]

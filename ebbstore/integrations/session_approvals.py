@@ -1,0 +1,41 @@
+"""Whether the calls that a saved run waits on have been run already.
+
+It goes by the log and not the timeline, because compaction retracts results.
+"""
+
+import json
+from hashlib import sha256
+
+from ebbstore.api.store import AsyncStore
+from ebbstore.domain.errors import Conflict
+from ebbstore.domain.refs import Meta
+from ebbstore.integrations import session_items
+
+_RESUMED = "openai_resumed"
+
+
+def mark(waiting: list[str]) -> Meta:
+    """For a note that a run was resumed. A nested agent's calls leave no other trace."""
+    return {_RESUMED: sha256(json.dumps(sorted(waiting)).encode()).hexdigest()}
+
+
+async def were_acted_on(store: AsyncStore, conversation: str, waiting: list[str]) -> bool:
+    answered: dict[str, bool] = {}  # for those of the calls that the log has
+    note, resumed, led_to_a_result = mark(waiting), False, False
+    async for event in store.audit.replay(conversation):
+        meta = event.data.get("meta") or {}
+        if (made := session_items.call_in(meta)) and made[0] in waiting:
+            answered[made[0]] = resumed = led_to_a_result = False
+        elif call := session_items.answered_in(meta):
+            led_to_a_result = resumed
+            if call in waiting:
+                answered[call] = True
+        resumed = resumed or meta == note
+    if not any(answered.values()):
+        return led_to_a_result and len(answered) < len(waiting)
+    if left := [call for call, done in answered.items() if not done]:
+        raise Conflict(
+            f"This RunState is out of date: some of its calls have run, but not {', '.join(left)}. "
+            "Resume the state that was saved after them, or start a new run."
+        )
+    return True
