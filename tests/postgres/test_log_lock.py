@@ -54,7 +54,9 @@ def test_the_lock_is_held_for_few_round_trips(remote, proxy):
     def trips(write):
         proxy.trips.clear()
         write()
-        return len(proxy.trips) - 1  # the first takes the lock
+        # The pool may be setting up another connection meanwhile.
+        own = [trip for trip in proxy.trips if not trip[0].startswith("SET search_path")]
+        return len(own) - 1  # the first takes the lock
 
     attempts = []
     counts = {
