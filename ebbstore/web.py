@@ -2,12 +2,13 @@
 
 import asyncio
 import base64
+import codecs
 import json
 import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from typing import Literal
+from typing import Literal, TypeAlias
 
 try:
     from sse_starlette import EventSourceResponse, ServerSentEvent
@@ -28,14 +29,16 @@ from ebbstore.domain.errors import (
     ValueExpired,
 )
 from ebbstore.domain.records import StreamState
-from ebbstore.domain.refs import Ref
-from ebbstore.domain.text import to_text
+from ebbstore.domain.refs import PART_BYTES, Ref
 
 __all__ = ["stream_response", "submission_response"]
 
 _RECONNECT_MS = 1000
 _CHUNKS_A_TURN = 64
+_PIECE_BYTES = PART_BYTES // 3 * 3  # base64 pads any other size
 _CURSOR = re.compile(f"({checks.ID.pattern})" r"\.([0-9]{1,18})\.([0-9]{1,18}|result|end)")
+
+_Frame: TypeAlias = ServerSentEvent | bytes
 
 logger = logging.getLogger("ebbstore")
 
@@ -83,7 +86,7 @@ class _Events(ABC):
         """Raises NotFound, or _BadCursor if the cursor is ahead of what is stored."""
 
     @abstractmethod
-    def _follow(self) -> AsyncIterator[ServerSentEvent]:
+    def _follow(self) -> AsyncIterator[_Frame]:
         """The events after the cursor, up to and with `end`."""
 
     async def response(self, request: Request) -> Response:
@@ -108,7 +111,7 @@ class _Events(ABC):
         self._attempt, held = int(match[2]), match[3]
         self._held = "end" if held == "end" else "result" if held == "result" else int(held)
 
-    async def _send(self) -> AsyncIterator[ServerSentEvent]:
+    async def _send(self) -> AsyncIterator[_Frame]:
         # The standard starts each response with an empty id, which a ping would make the
         # client's cursor. This frame has no data, so it sets the id and is not an event.
         yield ServerSentEvent(id=self._cursor(), retry=_RECONNECT_MS)
@@ -124,7 +127,7 @@ class _Events(ABC):
         except StoreClosed:
             return  # the client reconnects, and another process carries on
 
-    async def _text(self, stream_id: str) -> AsyncIterator[ServerSentEvent]:
+    async def _text(self, stream_id: str) -> AsyncIterator[_Frame]:
         """What the client lacks of a stream, to that stream's end."""
         if not isinstance(self._held, int):
             return
@@ -144,17 +147,30 @@ class _Events(ABC):
         if message:
             yield await self._result(message)
 
-    async def _result(self, ref: Ref) -> ServerSentEvent:
-        # JSON goes as its text, since JSON.parse refuses NaN and rounds large integers.
+    async def _result(self, ref: Ref) -> _Frame:
         try:
-            async with self._store.values.open(ref) as file:
-                data = await file.read()
-            content = base64.b64encode(data).decode() if ref.kind == "bytes" else to_text(data)
+            pieces = [piece async for piece in self._content(ref)]
         except ValueExpired:
-            content = None
+            pieces = None
         self._held = "result"
-        about = {"kind": ref.kind, "media_type": ref.media_type, "content": content}
-        return self._event("result", about | {"preview": ref.preview if content is None else None})
+        about = {"kind": ref.kind, "media_type": ref.media_type}
+        if pieces is None:
+            return self._event("result", about | {"content": None, "preview": ref.preview})
+        empty = self._event("result", about | {"content": "", "preview": None}).encode()
+        head, _, tail = empty.rpartition(b'""')
+        # Sent whole, or a ping could land inside it.
+        return await asyncio.to_thread(b"".join, [head, b'"', *pieces, b'"', tail])
+
+    async def _content(self, ref: Ref) -> AsyncIterator[bytes]:
+        """The inside of a JSON string, in pieces that are too small to stall the loop."""
+        # JSON goes as its text, since JSON.parse refuses NaN and rounds large integers.
+        decode = codecs.getincrementaldecoder("utf-8")("surrogatepass").decode
+        async with self._store.values.open(ref) as file:
+            while data := await file.read(_PIECE_BYTES):
+                if ref.kind == "bytes":
+                    yield base64.b64encode(data)
+                else:
+                    yield json.dumps(decode(data))[1:-1].encode()
 
     def _end(self, state: str, error: str | None = None) -> ServerSentEvent:
         self._held = "end"
@@ -183,7 +199,7 @@ class _StreamEvents(_Events):
         if self._attempt:
             raise _BadCursor
 
-    async def _follow(self) -> AsyncIterator[ServerSentEvent]:
+    async def _follow(self) -> AsyncIterator[_Frame]:
         async for event in self._text(self._id):
             yield event
         stream = await self._store.streams.get(self._id)
@@ -207,7 +223,7 @@ class _SubmissionEvents(_Events):
         if submission.stream_id and self._attempt == submission.attempts:
             await self._check_stream(submission.stream_id)
 
-    async def _follow(self, host: str | None = None) -> AsyncIterator[ServerSentEvent]:
+    async def _follow(self, host: str | None = None) -> AsyncIterator[_Frame]:
         sent = None
         async for submission in self._store.submissions.follow(host or self._id):
             if submission.joined_to:

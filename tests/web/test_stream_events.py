@@ -232,3 +232,14 @@ async def test_replaying_a_long_stream_gives_other_tasks_their_turns(astore):
         sent.append(event)
     watching.cancel()
     assert max(b - a for a, b in pairwise([*seen, len(sent)])) <= 100 < 5000 < len(sent)
+
+
+@pytest.mark.sqlite_only
+async def test_a_large_message_is_exact_wherever_its_pieces_are_cut(astore, connect):
+    text, data = '🙂é\ud83d"\n' * 400_000, bytes(range(256)) * 4001
+    for message, expected in [
+        (text, result(text)),
+        (Attachment(data, '""'), result(base64.b64encode(data).decode(), "bytes", '""')),
+    ]:
+        stream = await (await astore.streams.start("c")).complete(message)
+        assert await (await connect(stream.id)).read() == [expected, end("completed")]
