@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING
 from ebbstore.domain.records import StreamState, TickReport
 from ebbstore.domain.refs import Measure
 from ebbstore.domain.stream import Stream
-from ebbstore.infrastructure import blobs, entries, erasure, segments, shed, streams, sweeping
+from ebbstore.infrastructure import (
+    blobs,
+    entries,
+    erasure,
+    segments,
+    shed,
+    streams,
+    sweeping,
+    twins,
+)
 from ebbstore.infrastructure.bucket import BucketDown
 from ebbstore.infrastructure.staging import Staging
 from ebbstore.infrastructure.transaction import Transaction
@@ -131,6 +140,8 @@ def salvage(engine: "Engine", id: str) -> None:
     try:
         text = streams.text(engine, found.origin, found.chunk_count, salvaging=True)
         message = staging.add_pieces(Measure("text"), text)
+        if engine.bucket:
+            twins.check(engine, [message])
 
         def keep(tx: Transaction) -> None:
             if (stream := streams.find(tx.sql, id)) and stream.needs_salvage:

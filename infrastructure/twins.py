@@ -1,8 +1,10 @@
 """Reads back the stored copy of a new value, before the new bytes are given up for it."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ebbstore.domain.event import EntryAdded
 from ebbstore.infrastructure import blobs, entries, parts
 from ebbstore.infrastructure.bucket import BucketDown
 from ebbstore.infrastructure.objects import PARTS_PER_OBJECT
@@ -14,14 +16,16 @@ if TYPE_CHECKING:
     from ebbstore.infrastructure.engine import Engine
 
 
-def check(engine: "Engine", draft: entries.Draft) -> None:
+def check(engine: "Engine", new: Sequence[blobs.Prepared], event: EntryAdded | None = None) -> None:
     """Marks each value whose twin is damaged or out of reach, so that it takes the twin's place."""
-    event, values = draft.event, [value for value in draft.values if value.blob]
+    values = [value for value in new if value.blob]
     query = "SELECT id, layout FROM blobs WHERE fingerprint = ? AND state <> 'kept'"
 
     def find(sql: Sql) -> list[Row | None]:
-        if event.key and entries.first_under_key(sql, writable(sql, event.conversation), event):
-            return []  # a repeat stores nothing
+        if event and event.key:
+            token = writable(sql, event.conversation)
+            if entries.first_under_key(sql, token, event):
+                return []  # a repeat stores nothing
         return [sql.one(query, (fingerprint(sql, value.measure.sha256),)) for value in values]
 
     for value, twin in zip(values, engine.read(find), strict=False):

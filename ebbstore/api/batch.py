@@ -66,8 +66,7 @@ class Batch(Unit):
             )
             added = self._keyed[key] = stored or added
             self.undo.append(partial(self._keyed.__delitem__, key))
-        if self._runtime.engine.bucket:
-            await self._check_twins(draft)
+        await self.check_twins(draft.values, event)
         await self.run(partial(self._add, draft=draft, promised=added.id))
         self._drafts.append(draft)
         self.undo.append(self._drafts.pop)

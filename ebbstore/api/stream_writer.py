@@ -123,7 +123,7 @@ class AsyncStreamWriter:
         engine, started = self._runtime.engine, self._outlet.started
         async with Unit(self._runtime) as work:
             await self._seal(work, StreamState.COMPLETED if error is None else StreamState.FAILED)
-            kept = await (self._joined(work) if message is None else work.prepare(message))
+            kept = await self._message(work, message)
             ended = await self._runtime.write(
                 lambda tx: streams.end(tx, engine, started, kept, error)
             )
@@ -142,7 +142,7 @@ class AsyncStreamWriter:
             return lambda tx: streams.require_stored(tx.sql, started, self._outlet.seq)
         if interrupt:
             return None
-        kept = await self._joined(work)
+        kept = await self._message(work)
 
         def end(tx: Transaction) -> None:
             if streams.is_live(tx.sql, started):
@@ -163,9 +163,14 @@ class AsyncStreamWriter:
     def _unseal(self, finished: bool, ended: EbbstoreError | None) -> None:
         self._finished, self._outlet.ended = finished, ended
 
-    async def _joined(self, work: Unit) -> Prepared:
-        text = streams.text(self._runtime.engine, self._outlet.started, self._outlet.seq)
-        return await work.off_loop(partial(work.staging.add_pieces, Measure("text"), text))
+    async def _message(self, work: Unit, given: object = None) -> Prepared:
+        if given is None:
+            text = streams.text(self._runtime.engine, self._outlet.started, self._outlet.seq)
+            message = await work.off_loop(partial(work.staging.add_pieces, Measure("text"), text))
+        else:
+            message = await work.prepare(given)
+        await work.check_twins([message])
+        return message
 
 
 class StreamWriter(BlockingContext[AsyncStreamWriter]):

@@ -1,13 +1,13 @@
 """A unit of work: one call's write, or all the writes of a batch."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from ebbstore.api.runtime import Runtime
 from ebbstore.domain.errors import EbbstoreError
-from ebbstore.domain.event import EntryAggregate
+from ebbstore.domain.event import EntryAdded, EntryAggregate
 from ebbstore.domain.refs import Attachment
 from ebbstore.infrastructure import entries, shed, twins
 from ebbstore.infrastructure.blobs import Prepared
@@ -71,8 +71,7 @@ class Unit:
     async def add(self, draft: Draft) -> EntryAggregate[Any]:
         runtime, engine = self._runtime, self._runtime.engine
         needs = Needs(draft.event.conversation, draft.fence.entry if draft.fence else None)
-        if engine.bucket:
-            await self._check_twins(draft)
+        await self.check_twins(draft.values, draft.event)
         added = await runtime.write(lambda tx: entries.add(tx, engine, draft), None, needs)
         if engine.bucket and draft.for_bucket():
             return await runtime.call(partial(shed.finish, engine, draft, added))
@@ -81,9 +80,12 @@ class Unit:
     async def run(self, command: Command[object], needs: Needs = NOTHING) -> None:
         await self._runtime.write(command, None, needs)
 
-    async def _check_twins(self, draft: Draft) -> None:
-        if any(value.blob for value in draft.values):
-            await self._runtime.call(partial(twins.check, self._runtime.engine, draft))
+    async def check_twins(
+        self, values: Sequence[Prepared], event: EntryAdded | None = None
+    ) -> None:
+        engine = self._runtime.engine
+        if engine.bucket and any(value.blob for value in values):
+            await self._runtime.call(partial(twins.check, engine, values, event))
 
     def _roll_back(self, mark: int) -> None:
         while len(self.undo) > mark:

@@ -304,3 +304,22 @@ def test_a_repeat_under_a_key_reads_nothing_from_the_bucket(store, monkeypatch):
     first = send()
     monkeypatch.setattr(Folder, "get", lambda *_: pytest.fail("It read the bucket."))
     assert send() == first
+
+
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize("ending", ["complete", "attempt", "silence"])
+def test_a_streams_message_is_not_given_up_for_a_damaged_object(store, bucket, clock, ending):
+    text = noise(50_000)
+    output = store.outputs.record("other", text, tool="t")
+    bucket.write(*bucket.keys(), b"damaged")
+    store.submissions.admit("chat", "go")
+    attempt = store.submissions.claim("worker")
+    writer = attempt.stream() if ending == "attempt" else store.streams.start("chat")
+    writer.append(text)
+    writer.flush()
+    if ending != "silence":
+        (attempt if ending == "attempt" else writer).complete()
+    let_leases_lapse(store, clock)
+    assert store.values.read(store.streams.get(writer.id).message) == text
+    assert store.values.read(output.ref) == text
+    assert store.audit.verify().problems == ()
