@@ -17,7 +17,7 @@ import ebbstore.projections  # noqa: F401  (defines every event type)
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.domain.event import EVENT_TYPES, Event
 from ebbstore.domain.records import assemble
-from ebbstore.domain.refs import Ref
+from ebbstore.domain.refs import MEDIA_TYPES, Ref
 from ebbstore.domain.text import to_bytes, to_text, well_formed
 
 Fields = dict[str, Any]
@@ -77,7 +77,7 @@ def unreadable(what: str) -> StoreCorrupt:
 
 
 def make_ref(fields: Fields) -> Ref:
-    if not fields.keys() <= _REF_NAMES:
+    if not fields.keys() <= _REF_NAMES or fields["kind"] not in MEDIA_TYPES:
         raise KeyError
     if expires_at := fields["expires_at"]:
         fields["expires_at"] = _parse_time(expires_at)

@@ -7,8 +7,9 @@ from typing import TypeAlias
 
 import xxhash
 
-from ebbstore.domain.errors import ValueCorrupt, ValueMissing
+from ebbstore.domain.errors import StoreCorrupt, ValueCorrupt, ValueMissing
 from ebbstore.domain.stream import StreamStarted
+from ebbstore.domain.text import to_text
 from ebbstore.projections.view import Row, Sql, marks, micros, moment
 
 SEPARATOR = b"\xff"  # never part of UTF-8
@@ -28,7 +29,7 @@ def progress(sql: Sql, entries: list[int]) -> dict[int, Progress]:
         f" FROM streams WHERE position IN ({marks(entries)})",
         entries,
     )
-    return {entry: (state, count or 0) for entry, state, count in rows}
+    return {entry: (state, _counted(count or 0)) for entry, state, count in rows}
 
 
 def last(sql: Sql, entry: int) -> tuple[int, datetime | None]:
@@ -37,7 +38,13 @@ def last(sql: Sql, entry: int) -> tuple[int, datetime | None]:
         "SELECT next_seq, written_at FROM segments WHERE stream = ? ORDER BY next_seq DESC LIMIT 1",
         (entry,),
     )
-    return (row[0], moment(row[1])) if row else (0, None)
+    return (_counted(row[0]), moment(row[1])) if row else (0, None)
+
+
+def _counted(stored: object) -> int:
+    if not isinstance(stored, int):
+        raise StoreCorrupt("A stream's count of chunks is damaged. Run `ebbstore verify`.")
+    return stored
 
 
 def _mask(stream: StreamStarted, next_seq: int, data: bytes) -> bytes:
@@ -82,8 +89,10 @@ def page(sql: Sql, stream: StreamStarted, seq: int) -> list[bytes]:
     chunks: list[bytes] = []
     query = f"SELECT next_seq, checksum, data {following} AND next_seq <= ? ORDER BY next_seq"
     for next_seq, checksum, data in sql.all(query, (stream.entry, seq, end)) if end > seq else ():
-        sound = xxhash.xxh3_64_digest(data, _seed(stream, next_seq)) == checksum
-        run = _mask(stream, next_seq, data).split(SEPARATOR)
+        data = data if isinstance(data, bytes) else b""  # a damaged cell may be of any type
+        plain = _mask(stream, next_seq, data)
+        sound = xxhash.xxh3_64_digest(data, _seed(stream, next_seq)) == checksum and _is_text(plain)
+        run = plain.split(SEPARATOR)
         wanted = next_seq - seq - len(chunks)
         if not sound or wanted > len(run):
             if chunks:
@@ -91,6 +100,15 @@ def page(sql: Sql, stream: StreamStarted, seq: int) -> list[bytes]:
             raise missing(stream, seq) if sound else _damaged(stream, seq)
         chunks += run[-wanted:]
     return chunks
+
+
+def _is_text(plain: bytes) -> bool:
+    """The checksum is of the masked bytes, so it cannot tell that the key is damaged."""
+    try:
+        to_text(plain.replace(SEPARATOR, b" "))
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def _damaged(stream: StreamStarted, seq: int) -> ValueCorrupt:

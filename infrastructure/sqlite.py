@@ -21,7 +21,7 @@ from ebbstore.domain.errors import (
 from ebbstore.infrastructure import schema
 from ebbstore.infrastructure.database import Database
 from ebbstore.infrastructure.sqlite_pool import Pool, lock_path
-from ebbstore.infrastructure.sqlite_session import BUSY_SECONDS, Session
+from ebbstore.infrastructure.sqlite_session import BUSY_SECONDS, Session, damaged
 from ebbstore.projections.view import Sql
 
 T = TypeVar("T")
@@ -153,7 +153,15 @@ class SqliteDatabase(Database):
             session.run("BEGIN")
             return work(session)
 
-        return self._pool.lend(snapshot)
+        try:
+            return self._pool.lend(snapshot)
+        except EbbstoreError:
+            raise
+        except (TypeError, KeyError, AttributeError) as error:
+            # A damaged b-tree can give NULLs and wrong rows, with no error from SQLite.
+            if faults := self.damage():
+                raise damaged(self.path, faults[0]) from error
+            raise
 
     def write(self, work: Callable[[Sql], T]) -> T:
         def commit(session: Session) -> T:

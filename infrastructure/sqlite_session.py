@@ -17,10 +17,14 @@ _DAMAGE = {"SQLITE_CORRUPT", "SQLITE_NOTADB"}
 _ERRORS = (sqlite3.Error, UnicodeDecodeError)
 
 
+def damaged(path: Path, cause: object) -> StoreCorrupt:
+    return StoreCorrupt(f"{path} is damaged ({cause}). Restore a backup.")
+
+
 def translate(path: Path, error: Exception) -> EbbstoreError:
     code = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
     if code in _DAMAGE or isinstance(error, UnicodeDecodeError) or "Could not decode" in str(error):
-        return StoreCorrupt(f"{path} is damaged ({error}). Restore a backup.")
+        return damaged(path, error)
     if code == "SQLITE_CONSTRAINT" or str(error).startswith(("no such table", "no such column")):
         return StoreCorrupt(f"A table of {path} is damaged ({error}). {REBUILD_OR_RESTORE}")
     if code in ("SQLITE_FULL", "SQLITE_IOERR"):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.domain.event import Event
 
 T = TypeVar("T")
@@ -74,8 +75,11 @@ def micros(moment: datetime | None) -> int | None:
 
 
 def moment(stored: int) -> datetime:
-    return _EPOCH + _MICROSECOND * stored
+    try:
+        return _EPOCH + _MICROSECOND * stored
+    except (OverflowError, TypeError) as error:
+        raise StoreCorrupt("A stored time is damaged. Run `ebbstore verify`.") from error
 
 
 def optional_moment(stored: int | None) -> datetime | None:
-    return None if stored is None else _EPOCH + _MICROSECOND * stored
+    return None if stored is None else moment(stored)

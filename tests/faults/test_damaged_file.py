@@ -52,9 +52,9 @@ class Sample:
         except EbbstoreError:
             return "refused"
         with closing(store):
+            answers = [_ask(store, question) for question in self.questions()]
             if not store.audit.verify(self.seal).ok:
                 return "found"
-            answers = [_ask(store, question) for question in self.questions()]
             return "harmless" if answers == self.answers else "unnoticed"
 
     def flipped(self, offset, bit=0):
@@ -131,6 +131,7 @@ def test_verify_finds_a_damaged_index(sample, index):
         (b'max_attempts"', 0),
         (b'keep_abandoned"', 0),
         (b'xxh3"', 0),
+        (b'bytes","', 0),
     ],
 )
 def test_a_flipped_bit_in_a_name_is_found_and_gives_only_errors_of_ours(sample, text, bit):
@@ -140,6 +141,35 @@ def test_a_flipped_bit_in_a_name_is_found_and_gives_only_errors_of_ours(sample, 
     if fate == "found":
         with sample.open(sample.damaged) as store:
             assert [_ask(store, question) for question in sample.questions()] != sample.answers
+
+
+@pytest.mark.parametrize(
+    "tree", ["events", "conversations", "segments", "segments_by_stream", "streams"]
+)
+def test_no_flip_at_a_pages_edges_makes_a_read_hang_or_raise_a_foreign_error(sample, tree):
+    ((page,),) = sql(sample.path, "SELECT rootpage FROM sqlite_master WHERE name = ?", tree)
+    start, end = (page - 1) * sample.page, page * sample.page
+    edges = [*range(start, start + 14), *range(end - 6, end)]  # the header and the first cell
+    fates = {sample.fate(sample.flipped(offset, bit)) for offset in edges for bit in (0, 2, 5)}
+    assert "found" in fates
+    assert "unnoticed" not in fates
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "UPDATE segments SET written_at = 1 << 62",
+        """UPDATE events SET content = CAST(replace(content, '"mask":"', '"mask":"0') AS BLOB)""",
+    ],
+)
+def test_reading_a_damaged_stream_says_that_it_is_damaged(tmp_path, change):
+    with Store(tmp_path / "s.db", scheduler=False) as store:
+        writer = store.streams.start("c")
+        writer.append("chunk" * 100)
+        writer.flush()
+        sql(tmp_path / "s.db", change)
+        with pytest.raises(EbbstoreError, match="damaged"):
+            list(store.streams.read(writer.id))
 
 
 def test_verify_finds_a_damaged_chunk(sample):
