@@ -95,7 +95,7 @@ class _Backup:
         for first in range(self._have(out, blob), total, PARTS_PER_OBJECT):
             count = min(PARTS_PER_OBJECT, total - first)
             run = blobs.read_parts(sql, blob, first, count)
-            if len(run) < count or not parts.are_sound(blob, run):
+            if not parts.are_sound(blob, run, count):
                 raise ValueCorrupt(f"Blob {blob} is damaged. Run `ebbstore verify`.")
             blobs.insert_parts(out, self._copy, blob, run)
 
@@ -106,7 +106,7 @@ class _Backup:
             for blob, _, _, size, *_, layout in page:
                 while layout and (first := self._have(out, blob)) < parts.count(size):
                     run = self._engine.objects.get(blob, layout, first, PARTS_PER_OBJECT)
-                    if not run or not parts.are_sound(blob, run):
+                    if not parts.are_sound(blob, run, 1):
                         lost = blob
                         break
                     blobs.insert_parts(out, self._copy, blob, run)

@@ -111,8 +111,8 @@ def keep(tx: Transaction, database: Database, value: Prepared, *, spool: bool = 
 
 
 def _is_sound(sql: Sql, blob: str, size: int) -> bool:
-    run = read_parts(sql, blob, 0, parts.count(size))
-    return len(run) == parts.count(size) and parts.are_sound(blob, run)
+    count = parts.count(size)
+    return parts.are_sound(blob, read_parts(sql, blob, 0, count), count)
 
 
 def drop(tx: Transaction, fingerprint: bytes) -> int | None:

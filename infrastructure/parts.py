@@ -37,8 +37,10 @@ def checksum(blob: str, number: int, data: bytes) -> bytes:
     return xxhash.xxh3_64_digest(data, int(blob[-15:], 16) + number)
 
 
-def are_sound(blob: str, run: Sequence[Part]) -> bool:
-    return all(type(data) is bytes and checksum(blob, n, data) == c for n, c, data in run)
+def are_sound(blob: str, run: Sequence[Part], wanted: int) -> bool:
+    """Whether there are at least `wanted` parts, and each passes its checksum."""
+    checks = (type(data) is bytes and checksum(blob, n, data) == c for n, c, data in run)
+    return len(run) >= wanted and all(checks)
 
 
 def pack(blob: str, number: int, raw: bytes) -> Part:

@@ -115,7 +115,7 @@ def _copy(engine: "Engine", source: str, target: str, size: int) -> bytes | None
             return None
         count = min(PARTS_PER_OBJECT, total - first)
         run = engine.read(lambda sql: blobs.read_parts(sql, source, first, count))  # noqa: B023
-        if len(run) < count or not parts.are_sound(source, run):
+        if not parts.are_sound(source, run, count):
             return None
         moved = [Part(n, parts.checksum(target, n, data), data) for n, _, data in run]
         placed = engine.objects.put(target, moved)

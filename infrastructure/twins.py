@@ -46,6 +46,6 @@ def _reads_back(engine: "Engine", blob: str, layout: bytes | None, size: int) ->
                 run = engine.read(partial(blobs.read_parts, blob=blob, first=first, count=count))
         except BucketDown:
             return False
-        if len(run) < count or not parts.are_sound(blob, run):
+        if not parts.are_sound(blob, run, count):
             return False
     return True
