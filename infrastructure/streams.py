@@ -105,9 +105,10 @@ def page(sql: Sql, started: StreamStarted, seq: int, now: datetime) -> Page:
     progress = segments.progress(sql, [started.entry]).get(started.entry)
     if progress is None:
         raise erased(started)
-    if progress[0] == State.STREAMING:
-        return Page(segments.page(sql, started, seq) if seq < progress[1] else [], progress)
-    require_chunks(sql, started, now)
+    if progress[0] != State.STREAMING:
+        require_chunks(sql, started, now)
+    elif seq >= progress[1]:
+        return Page([], progress)
     chunks = segments.page(sql, started, seq)
     if not chunks and seq < progress[1]:
         raise segments.missing(started, seq)

@@ -51,9 +51,9 @@ class ChunkFeed(Feed[Chunk]):
             chunks, (state, stored) = await runtime.read(
                 lambda sql: streams.page(sql, started, first, engine.now())  # noqa: B023
             )
-            if not chunks and first < (stored if self._stop is None else self._stop):
-                raise segments.missing(started, first)  # or a damaged index is asked for ever
             if self._stop is not None:
+                if not chunks:  # a damaged index counted more at the start than it does now
+                    raise segments.missing(started, first)
                 del chunks[self._stop - first :]
             elif state != StreamState.STREAMING:
                 self._stop = stored
