@@ -55,6 +55,7 @@ class Batch(Unit):
     async def add(self, draft: Draft) -> EntryAggregate[Any]:
         event = draft.event
         added: EntryAggregate[Any] = event.mutate(None)
+        stored = None
         if event.key is not None:
             key = (event.conversation, event.key)
             if first := self._keyed.get(key):
@@ -66,7 +67,8 @@ class Batch(Unit):
             )
             added = self._keyed[key] = stored or added
             self.undo.append(partial(self._keyed.__delitem__, key))
-        await self.check_twins(draft.values, event)
+        if not stored:
+            await self.check_twins(draft.values)
         await self.run(partial(self._add, draft=draft, promised=added.id))
         self._drafts.append(draft)
         self.undo.append(self._drafts.pop)
