@@ -112,6 +112,14 @@ class Conversation:
         if repr(after) != repr(before) or not self.active_at:  # repr tells 1 from True
             self._trigger(events.ConversationUpdated, now, event_id, **after)
 
+    def take(self, now: datetime, event_id: str, owner: str, *, has_entries: bool) -> None:
+        """Give it to this owner, unless it is another's or holds what somebody else has written."""
+        self.require_writable()
+        if self.owner != owner:
+            if self.owner or has_entries:
+                raise Conflict(f"Conversation {self.id!r} is taken. Use another id.")
+            self.update(now, event_id, {"owner": owner})
+
     def pin(self, now: datetime, event_id: str, name: str) -> None:
         self.require_writable()
         if name not in self.holds:

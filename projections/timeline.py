@@ -66,3 +66,8 @@ def positions(sql: Sql, token: int, after: int, until: int, limit: int) -> list[
 
 def count(sql: Sql, token: int) -> int:
     return int(scalar(sql, "SELECT count(*) FROM timeline WHERE token = ?", (token,)))
+
+
+def has_entries(sql: Sql, token: int) -> bool:
+    """Hidden ones count."""
+    return sql.one("SELECT 1 FROM timeline WHERE token = ? LIMIT 1", (token,)) is not None

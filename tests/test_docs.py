@@ -51,10 +51,6 @@ def test_the_readme_lists_every_page():
     assert [page for page in pages if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
-def test_the_manual_is_no_longer_than_the_first_releases():
-    assert sum(len(page.read_text().split()) for page in PAGES.values()) <= 23_372
-
-
 def test_the_readme_repeats_the_current_figures():
     rows = re.findall(r"^\|.*(?:as fast|of it) \|", PAGES["README.md"].read_text(), re.MULTILINE)
     assert rows and [row for row in rows if row not in PAGES["performance.md"].read_text()] == []

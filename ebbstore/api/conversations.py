@@ -215,6 +215,19 @@ class AsyncConversations(Section):
         changes = {field: value for field, value in given.items() if value is not ...}
         await self._change(conversation, partial(aggregate.Conversation.update, changes=changes))
 
+    async def take(self, conversation: str, owner: str) -> None:
+        """Make sure that it is this owner's, creating it if it is new. Of two who race, one wins.
+
+        Raises Conflict if it has another owner, or has entries and no owner. Call it before you
+        let a user read or write an id that they chose. Only the first call writes.
+        """
+        name, owner = _name(conversation), checks.name(owner, "owner")
+        if open_batch(self._runtime):
+            raise InvalidInput("`take` cannot be part of a batch. Call it before the block.")
+        if not await self._runtime.read(partial(conversations.is_owned, name=name, owner=owner)):
+            keep_idle = self._engine.retention.conversations
+            await self._runtime.write(lambda tx: conversations.take(tx, name, owner, keep_idle))
+
     async def retain(self, conversation: str, keep: timedelta | None) -> None:
         """Have the tick erase it once it has been idle this long, or with None never.
 
@@ -344,6 +357,7 @@ class Conversations(Blocking[AsyncConversations]):
     map = blocking(AsyncConversations.map)
     follow = blocking_feed(AsyncConversations.follow)
     update = blocking(AsyncConversations.update)
+    take = blocking(AsyncConversations.take)
     retain = blocking(AsyncConversations.retain)
     rewind = blocking(AsyncConversations.rewind)
     erase_owner = blocking(AsyncConversations.erase_owner)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
+from functools import partial
 
 from ebbstore.application import lineage, submissions
 from ebbstore.application.ids import new_id
@@ -12,7 +13,7 @@ from ebbstore.domain.submission import Fence
 from ebbstore.infrastructure.commit import described
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
-from ebbstore.projections import aggregates, conversation_pages, queue
+from ebbstore.projections import aggregates, conversation_pages, queue, timeline
 from ebbstore.projections.view import Query, Sql, slices
 
 _PER_QUERY = 1024
@@ -42,6 +43,16 @@ def change(
     lineage.save(tx, conversation, keep_idle)
     if existed and conversation.owner != owner:
         lineage.hand_down_owner(tx, conversation, owner)
+
+
+def is_owned(sql: Sql, name: str, owner: str) -> bool:
+    found = lineage.existing(sql, name)
+    return found is not None and found.owner == owner and not found.condemned
+
+
+def take(tx: Transaction, name: str, owner: str, keep_idle: timedelta | None) -> None:
+    has_entries = timeline.has_entries(tx.sql, tx.conversation(name).token)
+    change(tx, name, partial(Conversation.take, owner=owner, has_entries=has_entries), keep_idle)
 
 
 def retain(tx: Transaction, name: str, keep: timedelta | None) -> None:

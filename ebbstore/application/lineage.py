@@ -47,7 +47,7 @@ def hand_down_owner(tx: Transaction, source: Conversation, before: str | None) -
 
 def spawn(tx: Transaction, parent: str, into: Conversation, keep_idle: timedelta | None) -> None:
     """A conversation whose first entry is a child becomes its parent's owner's too."""
-    if into.active_at and timeline.count(tx.sql, into.token):  # it has hidden ones
+    if into.active_at and timeline.has_entries(tx.sql, into.token):
         return
     source = in_full(tx, tx.repository.entry(parent, "submission").origin.conversation)
     source.spawn(tx.now, new_id(), child := in_full(tx, into.id))

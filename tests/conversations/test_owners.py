@@ -1,8 +1,11 @@
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 import pytest
 
-from ebbstore import Erased, Pinned, StoreCorrupt
+from ebbstore import Conflict, Erased, InvalidInput, Pinned, StoreCorrupt
 from tests.conversations.support import names
 from tests.plans import Probe
 from tests.runs.support import claim, start
@@ -241,3 +244,42 @@ def test_no_work_of_an_owner_is_handed_out_once_the_erasure_is_decided(store):
     assert store.submissions.claim("worker").submission.conversation == "other"
     assert store.submissions.claim("worker") is None
     assert store.audit.verify().problems == ()
+
+
+def test_a_conversation_is_taken_once_and_then_only_by_its_owner(store):
+    store.conversations.take("chat", "ada")
+    before = store.stats().events
+    store.conversations.take("chat", "ada")
+    with pytest.raises(Conflict, match="is taken"):
+        store.conversations.take("chat", "bob")
+    assert (details(store), store.stats().events) == (("ada", None, None), before)
+    store.conversations.erase("chat")
+    with pytest.raises(Erased):
+        store.conversations.take("chat", "ada")
+
+
+def test_what_was_written_with_no_owner_cannot_be_taken(store):
+    store.conversations.retract("chat", store.messages.append("chat", "user", "private").id)
+    with pytest.raises(Conflict):
+        store.conversations.take("chat", "bob")
+    assert details(store) == (None, None, None)
+
+
+def test_of_those_who_race_to_take_a_conversation_one_wins(open_store):
+    stores = {f"user {n}": open_store() for n in range(4)}
+
+    def take(name, user):
+        with suppress(Conflict):
+            stores[user].conversations.take(name, user)
+            return user
+        return None
+
+    with ThreadPoolExecutor(len(stores)) as pool:
+        for name in map(str, range(20)):
+            winners = list(filter(None, pool.map(partial(take, name), stores)))
+            assert winners == [details(stores["user 0"], name)[0]]
+
+
+def test_taking_is_refused_in_a_batch_whose_reads_would_come_before_the_check(store):
+    with pytest.raises(InvalidInput, match="batch"), store.batch():
+        store.conversations.take("chat", "ada")
