@@ -115,7 +115,8 @@ def duration(value: object, what: str, *, zero: bool = True) -> timedelta:
         raise wrong_type(what, "a timedelta", value)
     if value.days < 0 or not (zero or value):
         raise InvalidInput(f"{what} must be {'zero or more' if zero else 'positive'}, not {value}.")
-    return min(value, LONGEST)
+    # The log holds seconds as a float, which over centuries has no room for microseconds.
+    return timedelta(seconds=min(value, LONGEST).total_seconds())
 
 
 def optional_duration(value: object, what: str) -> timedelta | None:

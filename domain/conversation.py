@@ -15,6 +15,7 @@ from ebbstore.domain.submission_events import SubmissionAdmitted, SubmissionSett
 
 MAX_HOLDS = 100  # all are loaded whenever it is listed
 _IDS_PER_EVENT = 64
+_ACTIVITY = EntryAdded, SubmissionSettled, events.ConversationResumed
 
 
 @dataclass
@@ -29,6 +30,10 @@ class Conversation:
     pinned: bool = False
     erased: bool = False
     condemned: bool = False
+    paused: bool = False
+    reserved: bool = False  # for a deleted thread, which has not gone on yet
+    final: bool = False  # its erasure has ended its thread too
+    retained: bool = False  # its retention has been set, though perhaps to never
     keep_idle: timedelta | None = None
     erase_at: datetime | None = None
     # Users' text, which the view only points at. The repository loads it for those who ask.
@@ -38,8 +43,10 @@ class Conversation:
 
     def apply(self, event: Event) -> None:
         self.token, self.active_at = event.token, self.active_at or event.timestamp
-        if self.keep_idle and self.erase_at and isinstance(event, EntryAdded | SubmissionSettled):
+        if self.keep_idle and self.erase_at and isinstance(event, _ACTIVITY):
             self.erase_at = max(self.erase_at, event.timestamp + self.keep_idle)
+        if isinstance(event, (EntryAdded, events.Opening)):
+            self.reserved = isinstance(event, events.ConversationReserved)
         if isinstance(event, EntryAdded):
             self.active_at = max(self.active_at, event.timestamp)
             self.entries += 1
@@ -55,12 +62,15 @@ class Conversation:
         elif isinstance(event, events.ConversationUpdated):
             self.details = event
         elif isinstance(event, events.ConversationRetained):
-            self.keep_idle, self.erase_at = event.keep, event.due
+            self.retained, self.keep_idle, self.erase_at = True, event.keep, event.due
+        elif isinstance(event, events.ConversationPaused | events.ConversationResumed):
+            self.paused = isinstance(event, events.ConversationPaused)
         elif isinstance(event, events.ConversationCondemned):
             self.condemned, self.keep_idle, self.erase_at = True, None, event.timestamp
         elif isinstance(event, events.ConversationErased):
             self.active_at, self.entries, self.unsettled, self.erased = None, 0, 0, True
-            self.condemned, self.keep_idle, self.erase_at = False, None, None
+            self.condemned = self.paused = self.reserved = self.retained = False
+            self.keep_idle, self.erase_at, self.final = None, None, event.final
 
     @property
     def owner(self) -> str | None:
@@ -143,13 +153,30 @@ class Conversation:
         self.require_writable()
         since = max(filter(None, (self.active_at, busy_at)), default=now)
         due = None if keep is None else since + keep
-        if (keep, due) != (self.keep_idle, self.erase_at):
+        if not self.retained or (keep, due) != (self.keep_idle, self.erase_at):
             self._trigger(events.ConversationRetained, now, event_id, keep=keep, due=due)
+
+    def pause(self, now: datetime, event_id: str) -> None:
+        self.require_writable()
+        if not self.paused:
+            self._trigger(events.ConversationPaused, now, event_id)
+
+    def resume(self, now: datetime, event_id: str) -> None:
+        self.require_writable()
+        if self.paused:
+            self._trigger(events.ConversationResumed, now, event_id)
+
+    def reserve(self, now: datetime, event_id: str) -> None:
+        self._trigger(events.ConversationReserved, now, event_id)
+
+    @property
+    def has_live_work(self) -> bool:
+        return self.paused or self.unsettled > 0
 
     def is_over(self, now: datetime) -> bool:
         """Whether the tick erases it, unless a stream or a child's parent is live."""
         is_due = self.erase_at is not None and self.erase_at <= now
-        return self.condemned or (is_due and not self.pinned and not self.unsettled)
+        return self.condemned or (is_due and not self.pinned and not self.has_live_work)
 
     def condemn(self, now: datetime, event_id: str) -> None:
         self.require_unpinned()
@@ -169,12 +196,13 @@ class Conversation:
         if self.active_at is None:
             raise NotFound(f"There is no conversation {self.id!r} to fork.")
         target.require_writable()
-        if target.active_at:
+        if target.active_at and not target.reserved:
             raise Conflict(f"Conversation {target.id!r} exists already. Fork to a new id.")
         target._trigger(events.ConversationForked, now, event_id, sources=(*sources, self.token))
 
     def is_idle(self, since: datetime, streaming: bool) -> bool:
-        return not (self.unsettled or streaming or (self.active_at and self.active_at > since))
+        is_recent = self.active_at and self.active_at > since
+        return not (self.has_live_work or streaming or is_recent)
 
     def erase(
         self,
@@ -183,15 +211,18 @@ class Conversation:
         name_hash: str,
         idle_since: datetime | None,
         streaming: bool,
+        *,
+        final: bool = True,
     ) -> None:
         if not self.condemned:
             self.require_writable()
+        if not self.active_at:
+            raise NotFound(f"There is no conversation {self.id!r}. Nothing was erased.")
         self.require_unpinned()
         if idle_since and not self.is_idle(idle_since, streaming):
             raise Conflict(f"Conversation {self.id!r} is no longer idle, and was not erased.")
-        self._trigger(
-            events.ConversationErased, now, event_id, conversation="", name_hash=name_hash
-        )
+        fields = {"conversation": "", "name_hash": name_hash, "final": final}
+        self._trigger(events.ConversationErased, now, event_id, **fields)
 
     def _trigger(self, change: type[Event], now: datetime, event_id: str, **fields: Any) -> None:
         fields.setdefault("conversation", self.id)

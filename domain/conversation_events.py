@@ -76,6 +76,24 @@ class ConversationRetained(Opening):
     due: datetime | None = None
 
 
+class ConversationPaused(Opening):
+    """A run outside the store is unfinished, so nothing that it may need expires."""
+
+    TOPIC = "ebb.conversation.paused"
+
+
+class ConversationResumed(Event):
+    """The deadlines of its outputs move by as long as the pause has held them."""
+
+    TOPIC = "ebb.conversation.resumed"
+
+
+class ConversationReserved(Opening):
+    """It holds a deleted thread's owner and retention, and is not listed until it is used."""
+
+    TOPIC = "ebb.conversation.reserved"
+
+
 class Derived(Opening):
     """`sources` are tokens and not ids, because those conversations may be erased later."""
 
@@ -101,8 +119,12 @@ class ConversationCondemned(Event):
 
 
 class ConversationErased(Event):
-    """Every earlier event with this `token` is now gone. `conversation` is empty."""
+    """Every earlier event with this `token` is now gone. `conversation` is empty.
+
+    Unless it is `final`, a framework's thread may go on in another conversation.
+    """
 
     TOPIC = "ebb.conversation.erased"
 
     name_hash: str
+    final: bool = False

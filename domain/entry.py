@@ -188,17 +188,20 @@ class EntryAggregate(BaseAggregate[str], Generic[Origin]):
         """The other entries that a copy of it points at, if they are copied too."""
         return (self.author,)
 
-    def copy(self, fork: Fork, position: int, expired: bool) -> Self:
-        """A settled entry as the fork's own. It shares the values, and keeps their deadlines."""
+    def copy(self, fork: Fork, position: int, expired: bool, due: datetime | None) -> Self:
+        """A settled entry as the fork's own. It shares the values, and keeps their deadlines.
+
+        `due` is the deadline of its own value as it stands, which a run or a pause may have moved.
+        """
         place = {"timestamp": fork.now, "conversation": fork.conversation, "token": fork.token}
         place |= {"originator_id": fork.id(self.id), "entry": position}
         first, *later = (
             amend(event, originator_version=version, **place)
             for version, event in enumerate(self._copied_events(fork), 1)
         )
-        copy = self.begin(_with_own_ref(amend(first, key=None, copied=True), fork))
+        copy = self.begin(_with_own_ref(amend(first, key=None, copied=True), fork, due))
         for event in later:
-            copy._apply_new(_with_own_ref(event, fork))
+            copy._apply_new(_with_own_ref(event, fork, due))
         if expired:
             copy.expire(fork.now)
         return copy
@@ -224,5 +227,7 @@ class EntryAggregate(BaseAggregate[str], Generic[Origin]):
 AnyEntry: TypeAlias = EntryAggregate[Any]
 
 
-def _with_own_ref(event: Any, fork: Fork) -> Any:
-    return amend(event, ref=fork.ref(event.ref)) if isinstance(event, ValueEvent) else event
+def _with_own_ref(event: Any, fork: Fork, due: datetime | None) -> Any:
+    if not isinstance(event, ValueEvent):
+        return event
+    return amend(event, ref=amend(fork.ref(event.ref), expires_at=due or event.ref.expires_at))

@@ -69,8 +69,10 @@ class ToolOutput(EntryAggregate[OutputRecorded]):
 
     @classmethod
     def handed_on(cls, event: OutputRecorded, id: str, now: datetime, successor: str) -> Self:
-        """A step's result or a signal, as a retry's own. It shares the value."""
-        own = {"originator_id": id, "timestamp": now, "ref": amend(event.ref, id=ref_id(id))}
+        """A step's result or a signal, as a retry's own. It shares the value, for as long again."""
+        due = event.ref.expires_at and max(event.ref.expires_at, event.timestamp)
+        ref = amend(event.ref, id=ref_id(id), expires_at=due and now + (due - event.timestamp))
+        own = {"originator_id": id, "timestamp": now, "ref": ref}
         return cls.begin(amend(event, submission=successor, attempt=None, **own))
 
     def expire(self, now: datetime) -> None:

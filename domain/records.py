@@ -143,7 +143,11 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Entry:
-    """A line of a timeline. `value` is the whole value or None, never a preview."""
+    """A line of a timeline. `value` is the whole value or None, never a preview.
+
+    `expires_at` is the value's deadline as it stands, which a run or a pause may have moved. It is
+    None if there is none, and while a run, a pause or a pin holds the value.
+    """
 
     position: int
     kind: EntryKind
@@ -156,6 +160,7 @@ class Entry:
     expired: bool
     value: Value | None
     submission: str | None = None  # the turn: itself, or the one whose attempt wrote it
+    expires_at: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -189,6 +194,8 @@ class Conversation:
     erase_at: datetime | None = None
     spawned: bool = False  # a sub-agent's
     restores: int = 0  # grows when entries show again, which `entries` alone may not tell
+    paused: bool = False
+    retained: bool = False  # its retention has been set. With no `erase_at`, it is never erased
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,26 @@
 """When a value or a stream's chunks count as expired: from the deadline on, tick or no tick."""
 
-from datetime import datetime
+from collections.abc import Iterable
+from datetime import datetime, timedelta
 from typing import NamedTuple
+
+
+def deadline(
+    written: datetime,
+    first: datetime,
+    pauses: Iterable[tuple[datetime, datetime]],
+    settled: datetime | None,
+) -> datetime:
+    """A value's deadline, given its `first`. Retention does not run while a run holds the value.
+
+    So it is counted from when the run that wrote the value has `settled`, and each pause of its
+    conversation moves it by as long.
+    """
+    moved = first
+    for start, end in pauses:
+        if start < moved:
+            moved += max(end - max(start, written), timedelta())
+    return max(moved, settled + (first - written)) if settled else moved
 
 
 class ValueLifetime(NamedTuple):
@@ -9,13 +28,12 @@ class ValueLifetime(NamedTuple):
 
     fingerprint: bytes
     expires_at: datetime | None
-    held_by: str | None
-    pinned: bool
+    is_held: bool  # by a run, a pause or a pin
     expired: bool
 
     def is_over(self, now: datetime) -> bool:
         due = self.expires_at is not None and self.expires_at <= now
-        return self.expired or (due and not self.held_by and not self.pinned)
+        return self.expired or (due and not self.is_held)
 
 
 class ChunkLifetime(NamedTuple):

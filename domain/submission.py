@@ -250,7 +250,8 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
         self._trigger(events.SubmissionSpawned, now, name=name, child=child)
 
     def elapse(self, now: datetime, wait: Wait) -> None:
-        self._trigger(events.SubmissionWaitElapsed, now, kind=wait.kind, name=wait.name)
+        fields = {"kind": wait.kind, "name": wait.name, "until": wait.until}
+        self._trigger(events.SubmissionWaitElapsed, now, **fields)
 
     def suspend(self, now: datetime, waits: tuple[Wait, ...]) -> None:
         """Wait with the deadline's clock stopped. An attempt that should stop ends instead."""

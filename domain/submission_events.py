@@ -221,6 +221,7 @@ class SubmissionWaitElapsed(SubmissionEvent, Marking):
 
     kind: WaitKind
     name: str
+    until: datetime | None = None
 
     def marks(self) -> Iterable[Mark]:
         return [Mark(self.originator_id, self.kind, self.name)]

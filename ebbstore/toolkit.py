@@ -9,6 +9,7 @@ from ebbstore.domain.checks import moment as check_time
 from ebbstore.domain.checks import name as check_name
 from ebbstore.domain.checks import path as check_path
 from ebbstore.domain.errors import LimitExceeded
+from ebbstore.domain.generations import check_thread_id, thread_of
 from ebbstore.domain.text import CONTAINERS, compact_json, least_json_size, to_bytes, well_formed
 
 __all__ = [
@@ -22,9 +23,11 @@ __all__ = [
     "check_meta",
     "check_name",
     "check_path",
+    "check_thread_id",
     "check_time",
     "clean_name",
     "json_size",
+    "thread_of",
     "wrong_type",
 ]
 

@@ -9,7 +9,7 @@ from ebbstore.projections.view import Query, Sql, marks, micros, salted
 
 # Restates Conversation.is_idle.
 _IDLE = (
-    "active_at <= ? AND unsettled = 0"
+    "active_at <= ? AND unsettled = 0 AND paused = 0"
     " AND NOT EXISTS (SELECT 1 FROM streams s WHERE s.token = c.token AND s.state = 'streaming')"
 )
 _SPAWNED = "EXISTS (SELECT 1 FROM lineage l WHERE l.token = c.token AND forked = 0)"
@@ -36,16 +36,21 @@ def condemned(limit: int) -> Query:
     return _where("condemned = 1 ORDER BY c.token LIMIT ?", limit)
 
 
+def owned(sql: Sql, owner: str) -> Query:
+    """All of an owner's, with the reserved ones that a page leaves out."""
+    return _where("owner_hash = ? AND erased = 0 ORDER BY c.token", owner_hash(sql, owner))
+
+
 def page(
     sql: Sql,
-    owner: str | None = None,
-    recent: bool = False,
-    idle_since: datetime | None = None,
-    after: records.Conversation | None = None,
-    limit: int = LARGEST,
+    owner: str | None,
+    recent: bool,
+    idle_since: datetime | None,
+    after: records.Conversation | None,
+    limit: int,
 ) -> Query:
     """In order of their start, unless they are the idle or the recent ones."""
-    chosen: dict[str, object] = {}
+    chosen: dict[str, object] = {"reserved = ?": 0}
     if owner is not None:
         chosen["owner_hash = ?"] = owner_hash(sql, owner)
     if idle_since:

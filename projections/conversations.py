@@ -2,10 +2,11 @@
 
 `active_at` is when the last entry was added, and null once it is erased. `entries` counts those
 that show, and `restores` the events that showed some again. `condemned` says that its owner is
-being erased. `keep_idle` is how long it may be idle, `erase_at` is when that is over, and `due` is
-the same unless a pin or unsettled work spares it. `details` is the position of the event with its
-owner, title and meta. `names.prefix` is the first eight bytes of `name_hash`, so that a damaged
-hash cannot pass for an unused id.
+being erased, `reserved` that it only keeps a deleted thread's place, and `final` that its erasure
+has ended its thread. `retained` says that `keep_idle`, how long it may be idle, has been set.
+`erase_at` is when that is over, and `due` is the same unless a pin, a pause or unsettled work
+spares it. `details` is the position of the event with its owner, title and meta. `names.prefix` is
+the first eight bytes of `name_hash`, so that a damaged hash cannot pass for an unused id.
 """
 
 from datetime import datetime, timedelta
@@ -14,7 +15,10 @@ from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.conversation_events import (
     ConversationCondemned,
     ConversationErased,
+    ConversationPaused,
     ConversationPinned,
+    ConversationReserved,
+    ConversationResumed,
     ConversationRetained,
     ConversationUnpinned,
     ConversationUpdated,
@@ -50,6 +54,10 @@ view = View(
         pinned INTEGER NOT NULL DEFAULT 0,
         erased INTEGER NOT NULL DEFAULT 0,
         condemned INTEGER NOT NULL DEFAULT 0,
+        paused INTEGER NOT NULL DEFAULT 0,
+        reserved INTEGER NOT NULL DEFAULT 0,
+        final INTEGER NOT NULL DEFAULT 0,
+        retained INTEGER NOT NULL DEFAULT 0,
         keep_idle INTEGER,
         erase_at INTEGER,
         details INTEGER,
@@ -57,7 +65,7 @@ view = View(
         restores INTEGER NOT NULL DEFAULT 0,
         -- Restates Conversation.is_over. In an index's condition it would cost every write.
         due INTEGER GENERATED ALWAYS AS (
-            CASE WHEN pinned = 0 AND (unsettled = 0 OR condemned = 1) THEN erase_at END
+            CASE WHEN pinned = 0 AND (unsettled + paused = 0 OR condemned = 1) THEN erase_at END
         ) STORED
     );
     CREATE UNIQUE INDEX conversations_by_name ON conversations (name_hash);
@@ -76,8 +84,10 @@ view = View(
     """,
 )
 
+IS_PAUSED = "(SELECT paused FROM conversations WHERE token = ?) = 1"
 IS_PINNED = "COALESCE((SELECT pinned FROM conversations WHERE token = ?), 0)"
-COLUMNS = "c.token, active_at, entries, unsettled, pinned, erased, condemned, keep_idle, erase_at"
+_FLAGS = "pinned, erased, condemned, paused, reserved, final, retained"
+COLUMNS = f"c.token, active_at, entries, unsettled, {_FLAGS}, keep_idle, erase_at"
 _LATER = "erase_at = CASE WHEN ? + keep_idle > erase_at THEN ? + keep_idle ELSE erase_at END"
 _ADD_NAME = "INSERT INTO names VALUES (?) ON CONFLICT DO NOTHING"
 
@@ -101,7 +111,7 @@ def _added(sql: Sql, position: int, event: EntryAdded) -> None:
         return
     at = micros(event.timestamp)
     sql.run(
-        "UPDATE conversations SET entries = entries + 1, unsettled = unsettled + ?,"
+        "UPDATE conversations SET entries = entries + 1, unsettled = unsettled + ?, reserved = 0,"
         f" active_at = CASE WHEN active_at > ? THEN active_at ELSE ? END, {_LATER} WHERE token = ?",
         (unsettled, at, at, at, at, event.token),
     )
@@ -126,6 +136,20 @@ def _visibility_changed(sql: Sql, position: int, event: VisibilityChanged) -> No
 def _opening(sql: Sql, position: int, event: Opening) -> None:
     if position == event.token:
         _open(sql, event)
+    else:
+        params = int(isinstance(event, ConversationReserved)), event.token
+        sql.run("UPDATE conversations SET reserved = ? WHERE token = ?", params)
+
+
+@view.on(ConversationPaused)
+def _paused(sql: Sql, position: int, event: ConversationPaused) -> None:
+    sql.run("UPDATE conversations SET paused = 1 WHERE token = ?", (event.token,))
+
+
+@view.on(ConversationResumed)
+def _resumed(sql: Sql, position: int, event: ConversationResumed) -> None:
+    at = micros(event.timestamp)
+    sql.run(f"UPDATE conversations SET paused = 0, {_LATER} WHERE token = ?", (at, at, event.token))
 
 
 def owner_hash(sql: Sql, owner: str) -> bytes:
@@ -141,7 +165,9 @@ def _updated(sql: Sql, position: int, event: ConversationUpdated) -> None:
 @view.on(ConversationRetained)
 def _retained(sql: Sql, position: int, event: ConversationRetained) -> None:
     params = event.keep and event.keep // timedelta.resolution, micros(event.due), event.token
-    sql.run("UPDATE conversations SET keep_idle = ?, erase_at = ? WHERE token = ?", params)
+    sql.run(
+        "UPDATE conversations SET retained = 1, keep_idle = ?, erase_at = ? WHERE token = ?", params
+    )
 
 
 @view.on(ConversationCondemned)
@@ -173,8 +199,8 @@ def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
     )
     sql.run("DELETE FROM conversations WHERE token = ?", (event.token,))
     sql.run(
-        "INSERT INTO conversations (token, name_hash, erased) VALUES (?, ?, 1)",
-        (event.token, name_hash := bytes.fromhex(event.name_hash)),
+        "INSERT INTO conversations (token, name_hash, erased, final) VALUES (?, ?, 1, ?)",
+        (event.token, name_hash := bytes.fromhex(event.name_hash), int(event.final)),
     )
     sql.run(_ADD_NAME, (prefixes.of(name_hash),))
 
@@ -184,7 +210,7 @@ def snapshots(sql: Sql, names: list[str]) -> dict[str, Row]:
     hashed = {salted(sql, name): name for name in names}
     query = (
         f"SELECT name_hash, {COLUMNS} FROM conversations c WHERE name_hash IN ({marks(names)})"
-        " UNION ALL SELECT NULL, count(*), 0, 0, 0, 0, 0, 0, 0, 0 FROM names"
+        f" UNION ALL SELECT NULL, count(*){', 0' * COLUMNS.count(',')} FROM names"
         f" WHERE prefix IN ({marks(names)})"
     )
     rows = {row[0]: row[1:] for row in sql.all(query, [*hashed, *map(prefixes.of, hashed)])}
@@ -194,12 +220,11 @@ def snapshots(sql: Sql, names: list[str]) -> dict[str, Row]:
 
 
 def restore(name: str, row: Row) -> Conversation:
-    token, active_at, entries, unsettled, pinned, erased, condemned, keep_idle, erase_at = row
-    flags, at = (bool(pinned), bool(erased), bool(condemned)), optional_moment(active_at)
+    token, active_at, entries, unsettled, *flags, keep_idle, erase_at = row
     keep = None if keep_idle is None else moment(keep_idle) - moment(0)
-    return Conversation(
-        name, token, at, entries, unsettled, *flags, keep, optional_moment(erase_at)
-    )
+    counted = token, optional_moment(active_at), entries, unsettled
+    state: Row = (*counted, *map(bool, flags), keep, optional_moment(erase_at))
+    return Conversation(name, *state)
 
 
 def total(sql: Sql) -> int:

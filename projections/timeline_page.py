@@ -2,11 +2,11 @@
 
 from datetime import datetime
 
-from ebbstore.projections.value_retention import IS_EXPIRED
+from ebbstore.projections.value_retention import DEADLINE, IS_EXPIRED
 from ebbstore.projections.view import Query, Sql, marks, micros, salted
 
 _TABLES = "timeline t LEFT JOIN value_retention v ON v.position = t.position AND slot = 0"
-_COLUMNS, _POINTERS = f"t.kind, {IS_EXPIRED}", ("t.position", "t.message")
+_COLUMNS, _POINTERS = f"t.kind, {IS_EXPIRED}, {DEADLINE}", ("t.position", "t.message")
 _WHERE = (
     "retracted = 0 AND t.position > ? AND t.position < ?"
     " AND t.token = (SELECT token FROM conversations WHERE name_hash = ?) ORDER BY t.position"
@@ -16,7 +16,7 @@ _WHERE = (
 def query(
     sql: Sql, conversation: str, now: datetime, bounds: tuple[int, int], limit: int, newest: bool
 ) -> Query:
-    """Kind and whether it is expired, with its first event and a stream's message."""
+    """Kind, whether it is expired and its deadline, with its first event and a stream's message."""
     where = f"{_WHERE} {'DESC' if newest else 'ASC'} LIMIT ?"
     params = (micros(now), *bounds, salted(sql, conversation), limit)
     return Query(_COLUMNS, _TABLES, "t.token", _POINTERS, where, params)

@@ -2,15 +2,18 @@
 
 `slot` is 0 for the entry's own value, and counts from 1 for attachments. `fingerprint` is a salted
 hash of the digest. `expired` says that a tick has recorded the expiry, but reads refuse the value
-from its deadline on, unless it is held or pinned.
+from its deadline on, unless it is held, paused or pinned. `kept_for` is the time from its writing
+to its first deadline, and `paused_at` is when a pause began to hold it.
 """
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.conversation_events import (
     ConversationErased,
+    ConversationPaused,
     ConversationPinned,
+    ConversationResumed,
     ConversationUnpinned,
 )
 from ebbstore.domain.entry import ExpiryEvent, ValueEvent
@@ -18,16 +21,18 @@ from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.domain.refs import is_inline
 from ebbstore.domain.retention import ValueLifetime
 from ebbstore.domain.submission_events import SubmissionSettled
-from ebbstore.projections.conversations import IS_PINNED
+from ebbstore.projections.conversations import IS_PAUSED, IS_PINNED
 from ebbstore.projections.timeline import IN_CONVERSATION
 from ebbstore.projections.view import Row, Sql, View, marks, micros, optional_moment, salted, scalar
 
-_LIFETIME = "fingerprint, expires_at, held_by, pinned, expired"
-_ARMED = "expires_at IS NOT NULL AND expired = 0 AND held_by IS NULL AND pinned = 0"
+_LIFETIME = "fingerprint, expires_at, held_by, paused_at, pinned, expired"
+_FREE = "held_by IS NULL AND paused_at IS NULL AND pinned = 0"
+_ARMED = f"expires_at IS NOT NULL AND expired = 0 AND {_FREE}"
 # Not `= 0`, which would let a planner walk all of value_retention_by_value.
 _KEPT = "expired <> 1"
 # Restates ValueLifetime.is_over.
 IS_EXPIRED = f"(expired = 1 OR ({_ARMED} AND expires_at <= ?))"
+DEADLINE = f"CASE WHEN {_FREE} THEN expires_at END"
 
 view = View(
     {"value_retention": ("position", "slot"), "value_owners": ("fingerprint",)},
@@ -39,7 +44,9 @@ view = View(
         fingerprint BLOB NOT NULL,
         size INTEGER NOT NULL,
         expires_at INTEGER,
+        kept_for INTEGER,
         held_by TEXT,
+        paused_at INTEGER,
         pinned INTEGER NOT NULL,
         expired INTEGER NOT NULL,
         PRIMARY KEY (position, slot)
@@ -72,18 +79,45 @@ def _kept(sql: Sql, position: int, event: ValueEvent) -> None:
                 " ON CONFLICT (fingerprint) DO UPDATE SET owners = o.owners + 1",
                 (value,),
             )
+            since = event.timestamp if ref.expires_at and not slot else None
+            kept_for = ref.expires_at and since and (ref.expires_at - since) // timedelta.resolution
+            held = micros(ref.expires_at), kept_for, event.holder(), event.token, micros(since)
             sql.run(
-                f"INSERT INTO value_retention VALUES (?, ?, ?, ?, ?, ?, ?, {IS_PINNED}, 0)",
-                (*owner, micros(ref.expires_at), event.holder(), event.token),
+                "INSERT INTO value_retention VALUES (?, ?, ?, ?, ?, ?, ?, ?,"
+                f" CASE WHEN {IS_PAUSED} THEN CAST(? AS BIGINT) END, {IS_PINNED}, 0)",
+                (*owner, *held, event.token),
             )
 
 
 @view.on(SubmissionSettled)
 def _settled(sql: Sql, position: int, event: SubmissionSettled) -> None:
+    """With the two handlers below, restates `retention.deadline`."""
+    at = micros(event.timestamp)
     sql.run(
-        "UPDATE value_retention SET held_by = NULL,"
-        " expires_at = CASE WHEN slot > 0 THEN ? ELSE expires_at END WHERE held_by = ?",
-        (micros(event.attachments_expire_at), event.originator_id),
+        "UPDATE value_retention SET held_by = NULL, expires_at = CASE WHEN slot > 0 THEN ?"
+        " WHEN ? + kept_for > expires_at THEN ? + kept_for ELSE expires_at END WHERE held_by = ?",
+        (micros(event.attachments_expire_at), at, at, event.originator_id),
+    )
+
+
+@view.on(ConversationPaused)
+def _paused(sql: Sql, position: int, event: ConversationPaused) -> None:
+    at = micros(event.timestamp)
+    sql.run(
+        f"UPDATE value_retention SET paused_at = ? WHERE {IN_CONVERSATION}"
+        f" AND kept_for IS NOT NULL AND NOT {IS_EXPIRED}",
+        (at, event.token, at),
+    )
+
+
+@view.on(ConversationResumed)
+def _resumed(sql: Sql, position: int, event: ConversationResumed) -> None:
+    at = micros(event.timestamp)
+    sql.run(
+        "UPDATE value_retention SET paused_at = NULL,"
+        " expires_at = expires_at + CASE WHEN paused_at < ? THEN ? - paused_at ELSE 0 END"
+        f" WHERE {IN_CONVERSATION} AND paused_at IS NOT NULL",
+        (at, at, event.token),
     )
 
 
@@ -144,15 +178,16 @@ def of_entries(sql: Sql, positions: list[int]) -> dict[tuple[int, int], ValueLif
 
 
 def _lifetime(row: Row) -> ValueLifetime:
-    found, due, held_by, pinned, expired = row
-    return ValueLifetime(found, optional_moment(due), held_by, bool(pinned), expired == 1)
+    found, due, held_by, paused_at, pinned, expired = row
+    is_held = bool(held_by or paused_at is not None or pinned)
+    return ValueLifetime(found, optional_moment(due), is_held, expired == 1)
 
 
 def recorded(sql: Sql, positions: list[int]) -> set[int]:
     """Those of these entries whose own value the tick has expired, and that nothing holds."""
     rows = sql.all(
         f"SELECT position FROM value_retention WHERE position IN ({marks(positions)})"
-        " AND slot = 0 AND expired = 1 AND held_by IS NULL AND pinned = 0",
+        f" AND slot = 0 AND expired = 1 AND {_FREE}",
         positions,
     )
     return {position for (position,) in rows}

@@ -23,7 +23,7 @@ from ebbstore.application import (
     turns,
 )
 from ebbstore.application.progress import Access, Progress, guarded, silent
-from ebbstore.domain import checks
+from ebbstore.domain import checks, generations
 from ebbstore.domain import conversation as aggregate
 from ebbstore.domain.conversation_events import DEFAULT_HOLD
 from ebbstore.domain.errors import InvalidInput
@@ -232,8 +232,8 @@ class AsyncConversations(Section):
         """Have the tick erase it once it has been idle this long, or with None never.
 
         It counts from the last entry or outcome. A fork and a sub-agent's conversation inherit it.
-        A pin or an unsettled submission spares the conversation. If it is due while it has a live
-        stream, or a child whose parent is unsettled, it is kept for that long again.
+        A pin, a pause or an unsettled submission spares the conversation. If it is due while it has
+        a live stream, or a child whose parent is unsettled, it is kept for that long again.
         """
         keep = None if keep is None else checks.duration(keep, "keep", zero=False)
         await self._run(partial(conversations.retain, name=_name(conversation), keep=keep))
@@ -307,18 +307,47 @@ class AsyncConversations(Section):
         name = checks.name(name, "name")
         await self._change(conversation, partial(aggregate.Conversation.unpin, name=name))
 
+    async def pause(self, conversation: str) -> None:
+        """Say that a run outside the store, such as a framework's, is unfinished.
+
+        Until `resume`, none of its outputs expires and it is not idle. It still takes writes, and
+        can be erased. A fork of all of it is paused too.
+        """
+        await self._change(conversation, aggregate.Conversation.pause)
+
+    async def resume(self, conversation: str) -> None:
+        """End a pause. Each output has as much time left as it had when the pause began."""
+        await self._change(conversation, aggregate.Conversation.resume)
+
     async def erase(
         self, conversation: str, *, idle_since: datetime | None = None, progress: Progress = silent
     ) -> Receipt:
         """Remove all that it holds, for good. With `idle_since`, only if it is still idle.
 
-        Erasing again gives the same position and time, with counts of 0. Erasing an id that was
-        never used bars it too. Either raises Conflict, once done, if a framework's thread of this
-        id has gone on in a later conversation, such as `chat~1`.
+        Raises NotFound for an id that was never used. Erasing again gives the same position and
+        time, with counts of 0, or raises Conflict if a deleted thread of this id has gone on in a
+        later conversation, such as `chat~1`.
         """
         since = None if idle_since is None else checks.moment(idle_since, "idle_since")
         name, erasure = _name(conversation), self._engine.erasure
         return await self._erase(partial(erasure.erase, name, since), progress)
+
+    async def of_thread(self, thread: str) -> str:
+        """The id of the conversation that holds a framework's thread now, or will hold it.
+
+        That is `chat` at first, and `chat~1` after `delete_thread`. After any other erasure it
+        stays the erased one, so that the thread's writes raise Erased.
+        """
+        thread = generations.check_thread_id(thread, "thread")
+        return await self._runtime.read(partial(conversations.of_thread, thread=thread))
+
+    async def delete_thread(self, thread: str, *, progress: Progress = silent) -> Receipt | None:
+        """Erase a thread's conversation, and let the thread go on with its owner and retention.
+
+        Gives None, and does nothing, if the thread holds nothing.
+        """
+        thread = generations.check_thread_id(thread, "thread")
+        return await self._erase(partial(self._engine.erasure.delete_thread, thread), progress)
 
     async def erase_owner(
         self, owner: str, *, progress: Progress = silent
@@ -367,4 +396,8 @@ class Conversations(Blocking[AsyncConversations]):
     fork = blocking(AsyncConversations.fork)
     pin = blocking(AsyncConversations.pin)
     unpin = blocking(AsyncConversations.unpin)
+    pause = blocking(AsyncConversations.pause)
+    resume = blocking(AsyncConversations.resume)
     erase = blocking(AsyncConversations.erase)
+    of_thread = blocking(AsyncConversations.of_thread)
+    delete_thread = blocking(AsyncConversations.delete_thread)

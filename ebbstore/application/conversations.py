@@ -6,7 +6,7 @@ from functools import partial
 
 from ebbstore.application import lineage, submissions
 from ebbstore.application.ids import new_id
-from ebbstore.domain import checks, records
+from ebbstore.domain import checks, generations, records
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.errors import NotFound
 from ebbstore.domain.submission import Fence
@@ -28,6 +28,10 @@ def get(sql: Sql, name: str) -> records.Conversation | None:
     if not found:
         Repository(sql).conversation(name)  # raises if its row is only damaged
     return found[0] if found else None
+
+
+def of_thread(sql: Sql, thread: str) -> str:
+    return generations.current(thread, Repository(sql).conversation).id
 
 
 def change(

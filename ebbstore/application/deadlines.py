@@ -3,7 +3,9 @@
 from datetime import datetime
 from typing import TypeAlias
 
-from ebbstore.domain.conversation_events import ConversationPinned
+from ebbstore.domain import retention
+from ebbstore.domain.checks import LARGEST
+from ebbstore.domain.conversation_events import ConversationPaused, ConversationPinned
 from ebbstore.domain.entry import AnyEntry, ValueEvent
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.domain.event import Event
@@ -13,8 +15,8 @@ from ebbstore.domain.retention import ValueLifetime
 from ebbstore.domain.stream import Stream
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.database.seam import REBUILD_OR_RESTORE
-from ebbstore.infrastructure.eventlog import log
-from ebbstore.projections import pins, queue, value_retention
+from ebbstore.infrastructure.eventlog import log, mapper
+from ebbstore.projections import pauses, pins, queue, value_retention
 from ebbstore.projections.view import Sql
 
 _Needs: TypeAlias = tuple[datetime, list[Event]]
@@ -52,14 +54,14 @@ def due_owners(
         entry, recorded = replayed[position]
         dated = [each for each in rows if each.expires_at]
         logged = {
-            (value_retention.fingerprint(sql, ref.sha256), ref.expires_at)
+            value_retention.fingerprint(sql, ref.sha256): ref.expires_at
             for ref in entry.refs()
             if ref.expires_at and not is_inline(ref.kind, ref.size)
         }
         is_whole = all(each.is_over(now) and not each.expired for each in dated)
-        if recorded or not is_whole or logged != {(e.fingerprint, e.expires_at) for e in dated}:
+        if recorded or not is_whole or logged.keys() != {each.fingerprint for each in dated}:
             raise _damaged(position)
-        found.append((entry, max(deadline for _, deadline in logged)))
+        found.append((entry, max(logged.values())))
     if not _are_over(sql, found, now):
         raise _damaged(min(lifetimes))
     return [entry for entry, _ in found]
@@ -77,20 +79,58 @@ def confirm_chunks(sql: Sql, streams: list[Stream], now: datetime) -> None:
         raise _damaged(streams[0].origin.entry)
 
 
+def of_own_values(sql: Sql, entries: list[AnyEntry], now: datetime) -> dict[str, datetime]:
+    """By id, the deadline that each settled entry's own value would have if nothing held it now."""
+    dated = [
+        (entry, refs[0].expires_at)
+        for entry in entries
+        if (refs := entry.refs()) and refs[0].expires_at
+    ]
+    needs = _needs(sql, dated, now) if dated else []
+    return {entry.id: need[0] for (entry, _), need in zip(dated, needs, strict=True) if need}
+
+
 def _are_over(sql: Sql, due: list[tuple[AnyEntry, datetime]], now: datetime) -> bool:
+    needs = [need for need in _needs(sql, due, now) if need and need[0] <= now]
+    return len(needs) == len(due) and not _is_any_pinned(sql, needs)
+
+
+def _needs(sql: Sql, dated: list[tuple[AnyEntry, datetime]], now: datetime) -> list[_Needs | None]:
+    """For entries with their first deadlines. None for one that an unsettled submission holds."""
     carriers: list[ValueEvent] = [
-        entry.kept if isinstance(entry, Stream) and entry.kept else entry.origin for entry, _ in due
+        entry.kept if isinstance(entry, Stream) and entry.kept else entry.origin
+        for entry, _ in dated
     ]
     holders = list({holder for carrier in carriers if (holder := carrier.holder())})
     loaded = Repository(sql).submissions(queue.of_many(holders)) if holders else []
     outcomes = {each.id: each.outcome for each in loaded}
-    needs: list[_Needs] = []
-    for carrier, (_, deadline) in zip(carriers, due, strict=True):
+    paused = _pauses(sql, carriers, now)
+    needs: list[_Needs | None] = []
+    for carrier, (_, due) in zip(carriers, dated, strict=True):
         outcome = outcomes.get(holder := carrier.holder() or "")
-        if deadline > now or (holder and not outcome):
-            return False
-        needs.append((deadline, [carrier, outcome] if outcome else [carrier]))
-    return not _is_any_pinned(sql, needs)
+        if holder != carrier.originator_id:  # an attachment's deadline comes from its outcome
+            spans = [span for end, span in paused[carrier.token] if end > carrier.entry]
+            settled = outcome.timestamp if outcome else None
+            due = retention.deadline(carrier.timestamp, due, spans, settled)
+        events: list[Event] = [carrier, outcome] if outcome else [carrier]
+        needs.append((due, events) if outcome or not holder else None)
+    return needs
+
+
+def _pauses(
+    sql: Sql, carriers: list[ValueEvent], now: datetime
+) -> dict[int, list[tuple[int, tuple[datetime, datetime]]]]:
+    """By token, each pause's last position and its times. One that still lasts ends now."""
+    found: dict[int, list[tuple[int, tuple[datetime, datetime]]]] = {c.token: [] for c in carriers}
+    query = pauses.since(list(found), min(carrier.entry for carrier in carriers))
+    for position, event in log.joined(sql, query, lambda row: (row[0], mapper.decode(*row[1:]))):
+        if (spans := found.get(event.token)) is None:
+            raise _damaged(position)
+        if isinstance(event, ConversationPaused):
+            spans.append((LARGEST, (event.timestamp, now)))
+        elif spans:
+            spans[-1] = position, (spans[-1][1][0], event.timestamp)
+    return found
 
 
 def _is_any_pinned(sql: Sql, needs: list[_Needs]) -> bool:

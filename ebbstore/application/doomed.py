@@ -25,7 +25,7 @@ _PER_QUERY = 1024
 
 
 def condemn(tx: Transaction, owner: str) -> list[str]:
-    query = conversation_pages.page(tx.sql, owner)
+    query = conversation_pages.owned(tx.sql, owner)
     found = [each.conversation for each in described.load(tx.sql, query)]
     for conversation in found:
         if conversation.owner != owner:

@@ -4,11 +4,11 @@ import time
 from datetime import datetime, timedelta
 from functools import partial
 
-from ebbstore.application import doomed, submissions, sweeping
+from ebbstore.application import doomed, lineage, submissions, sweeping
 from ebbstore.application.ids import new_id
 from ebbstore.application.progress import Progress, silent
 from ebbstore.application.uploads import Uploads
-from ebbstore.domain.generations import require_no_successor
+from ebbstore.domain import generations
 from ebbstore.domain.records import Receipt, amend
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.blobs import table as blobs
@@ -21,12 +21,12 @@ from ebbstore.infrastructure.database.seam import KeysRemain, ReaderInTheWay
 from ebbstore.infrastructure.eventlog import log, scrubs
 from ebbstore.projections import (
     conversation_pages,
-    lineage,
     steps,
     streams,
     timeline,
     value_retention,
 )
+from ebbstore.projections.lineage import forks as forks_of
 from ebbstore.projections.view import Sql, salted
 
 _RETRY = timedelta(seconds=1)
@@ -45,9 +45,13 @@ class Erasure:
         (receipt,) = self._finish([receipt], progress)
         if not receipt.events:
             self._transactions.read(
-                lambda sql: require_no_successor(name, Repository(sql).conversation)
+                lambda sql: generations.require_no_successor(name, Repository(sql).conversation)
             )
         return receipt
+
+    def delete_thread(self, thread: str, progress: Progress) -> Receipt | None:
+        receipt = self._transactions.reclaim(partial(_delete_thread, thread=thread))
+        return self._finish([receipt], progress)[0] if receipt else None
 
     def erase_owner(self, owner: str, progress: Progress) -> list[Receipt]:
         """One transaction decides it. Each is then erased in another, by whoever comes to it."""
@@ -78,7 +82,7 @@ class Erasure:
             raise
 
         def forks(sql: Sql, token: int) -> tuple[str, ...]:
-            return tuple(each.id for each in described.at(sql, lineage.forks(sql, token)))
+            return tuple(each.id for each in described.at(sql, forks_of(sql, token)))
 
         return self._transactions.read(
             lambda sql: [amend(r, pending=pending, forks=forks(sql, r.token)) for r in receipts]
@@ -138,11 +142,24 @@ def _counts(sql: Sql, token: int, sums: list[int] | None = None) -> _Counts:
 
 
 def _held_by(sql: Sql, owner: str) -> dict[int, _Counts]:
-    found = described.load(sql, conversation_pages.page(sql, owner))
+    found = described.load(sql, conversation_pages.owned(sql, owner))
     return {each.conversation.token: _counts(sql, each.conversation.token) for each in found}
 
 
-def _record(tx: Transaction, name: str, idle_since: datetime | None = None) -> Receipt:
+def _delete_thread(tx: Transaction, thread: str) -> Receipt | None:
+    name = generations.current(thread, tx.repository.conversation).id
+    deleted = lineage.existing(tx.sql, name)
+    if deleted is None or deleted.reserved:
+        return None
+    receipt = _record(tx, name, final=deleted.condemned)
+    if not deleted.condemned:
+        lineage.reserve(tx, deleted)
+    return receipt
+
+
+def _record(
+    tx: Transaction, name: str, idle_since: datetime | None = None, *, final: bool = True
+) -> Receipt:
     """One transaction, so that no reader, rebuild or crash ever meets half an erasure."""
     sql, conversation = tx.sql, tx.conversation(name)
     token = conversation.token
@@ -151,7 +168,8 @@ def _record(tx: Transaction, name: str, idle_since: datetime | None = None) -> R
         return Receipt(token, row.position, row.decode().timestamp, 0, 0, 0, 0, 0, 0)
     streaming = bool(idle_since) and streams.any_live(sql, token)
     waiters = steps.waiters_in(sql, token) if conversation.unsettled else []
-    conversation.erase(tx.now, new_id(), salted(sql, name).hex(), idle_since, streaming)
+    name_hash = salted(sql, name).hex()
+    conversation.erase(tx.now, new_id(), name_hash, idle_since, streaming, final=final)
     sums = blobs.owned_alone(sql, token)
     counts, position = _counts(sql, token, sums), tx.next_position
     blobs.erase(tx, token, sums)

@@ -8,7 +8,11 @@ from ebbstore.domain import stream_events
 from ebbstore.domain import submission_events as events
 from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.conversation import Conversation
-from ebbstore.domain.conversation_events import ConversationPinned, VisibilityChanged
+from ebbstore.domain.conversation_events import (
+    ConversationPaused,
+    ConversationPinned,
+    VisibilityChanged,
+)
 from ebbstore.domain.entry import EntryAdded, EntryEvent
 from ebbstore.domain.event import Event, topics_of
 from ebbstore.domain.records import Change, Entry, assemble
@@ -26,6 +30,7 @@ _UNSEEN = (
     *(events.SubmissionWaitElapsed, events.SubmissionAbortRequested),
     *(stream_events.StreamExtended, stream_events.ChunksExpired),
 )
+_HOLDING = topics_of(ConversationPinned, ConversationPaused)
 _ADDED = frozenset(topics_of(EntryAdded))
 
 
@@ -81,8 +86,8 @@ def changed(sql: Sql, conversation: Conversation, since: Place) -> set[int] | No
         return None
     token = conversation.token
     rows = log.page(sql, since.position, LARGEST, token=token) if token else []
-    # A pin from a clock that is behind keeps values that had seemed expired.
-    if len(rows) == log.PAGE or any(row.topic == ConversationPinned.TOPIC for row in rows):
+    # A pin or a pause from a clock that is behind keeps values that had seemed expired.
+    if len(rows) == log.PAGE or any(row.topic in _HOLDING for row in rows):
         return None
     added = {row.position for row in rows if row.topic in _ADDED}
     return added.union(*[_changed_by(row.decode()) for row in rows if row.position not in added])

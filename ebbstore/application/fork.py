@@ -4,7 +4,7 @@ import secrets
 from datetime import timedelta
 from functools import partial
 
-from ebbstore.application import lineage, submissions, turns
+from ebbstore.application import deadlines, lineage, submissions, turns
 from ebbstore.application.ids import new_id
 from ebbstore.application.progress import Progress
 from ebbstore.domain.checks import LARGEST
@@ -51,14 +51,14 @@ def fork(
     sql, source = tx.sql, lineage.in_full(tx, name)
     if before:
         submissions.let_in(tx, source.token)  # as a rewind does
-    target = tx.conversation(to)
+    target = lineage.in_full(tx, to)
     source.fork(tx.now, new_id(), target, sources)
     lineage.inherit_owner(tx, source, target)
     later, turn = turns.from_turn(tx, source, before) if before else ({}, None)
     # Unfinished work stays behind, with all that its attempts did.
     unsettled = queue.unsettled(sql, source.token) if source.unsettled else {}
     cut = turns.cut(tx, source.token, later | unsettled, turn)
-    lineage.save(tx, target, source.keep_idle or keep_idle)
+    lineage.save(tx, target, keep_idle, source)
     copied: set[str] = set()
     into = Fork(tx.now, to, target.token, new_id()[:12], secrets.token_hex(), copied.__contains__)
     done = 0
@@ -68,8 +68,12 @@ def fork(
         for id, (first, shown) in (aggregates.shown(sql, linked) if linked else {}).items():
             if cut.shows(first.position, shown) and first.position <= until:
                 copied.add(id)
+        due = deadlines.of_own_values(sql, [e for e, expired in entries if not expired], tx.now)
         for entry, expired in entries:
             if entry.settled and not cut.takes(entry):
-                tx.save(entry.copy(into, tx.next_position, expired))
+                tx.save(entry.copy(into, tx.next_position, expired, due.get(entry.id)))
         progress("entries", done := done + len(entries), max(done, source.entries))
         del entries  # or two steps' would be held at once
+    if source.paused and before is None and until == LARGEST:
+        target.pause(tx.now, new_id())  # after the copies, so that it revives none of them
+        tx.save(target)

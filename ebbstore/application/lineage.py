@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from ebbstore.application.ids import new_id
+from ebbstore.domain import generations
 from ebbstore.domain.conversation import Conversation
 from ebbstore.infrastructure.commit import described
 from ebbstore.infrastructure.commit.transaction import Transaction
@@ -20,10 +21,18 @@ def in_full(tx: Transaction, name: str) -> Conversation:
     return existing(tx.sql, name) or tx.conversation(name)
 
 
-def save(tx: Transaction, conversation: Conversation, keep_idle: timedelta | None) -> None:
-    """If this opens it, the store's retention for conversations is written down with it."""
-    if keep_idle and conversation.pending_events and conversation.token == tx.next_position:
-        conversation.retain(tx.now, new_id(), keep_idle)
+def save(
+    tx: Transaction,
+    conversation: Conversation,
+    keep_idle: timedelta | None,
+    source: Conversation | None = None,
+) -> None:
+    """If this opens it, its source's retention is written down with it, or else the store's."""
+    if conversation.pending_events and conversation.token == tx.next_position:
+        if source and source.retained:
+            conversation.retain(tx.now, new_id(), source.keep_idle)
+        elif keep_idle:
+            conversation.retain(tx.now, new_id(), keep_idle)
     tx.save(conversation)
 
 
@@ -52,4 +61,15 @@ def spawn(tx: Transaction, parent: str, into: Conversation, keep_idle: timedelta
     source = in_full(tx, tx.repository.entry(parent, "submission").origin.conversation)
     source.spawn(tx.now, new_id(), child := in_full(tx, into.id))
     inherit_owner(tx, source, child)
-    save(tx, child, source.keep_idle or keep_idle)
+    save(tx, child, keep_idle, source)
+
+
+def reserve(tx: Transaction, deleted: Conversation) -> None:
+    """Keep a deleted thread's owner and retention for the conversation in which it will go on."""
+    heir = tx.conversation(generations.successor(deleted.id))
+    if (deleted.owner or deleted.retained) and not (heir.active_at or heir.erased):
+        inherit_owner(tx, deleted, heir)
+        if deleted.retained:
+            heir.retain(tx.now, new_id(), deleted.keep_idle)
+        heir.reserve(tx.now, new_id())
+        tx.save(heir)

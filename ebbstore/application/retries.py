@@ -114,7 +114,11 @@ def _require_values(tx: Transaction, event: ValueEvent) -> None:
                     else "an attachment"
                 )
                 expired = deadlines.expired_ref(tx.sql, event.entry, slot, tx.now)
-                raise ValueExpired(expired, f"A retry needs {what}, so admit the message anew.")
+                raise ValueExpired(
+                    expired,
+                    f"A retry needs {what}. Admitting the message anew would run all of its steps "
+                    "again, so first find out which of them have had their effect.",
+                )
 
 
 def _hand_on(tx: Transaction, new: Submission, event: object) -> None:
@@ -122,4 +126,4 @@ def _hand_on(tx: Transaction, new: Submission, event: object) -> None:
     if isinstance(event, events.SubmissionStepStarted):
         new.start_step(tx.now, event.name)
     elif isinstance(event, events.SubmissionWaitElapsed) and event.kind == "sleep":
-        new.elapse(tx.now, Wait("sleep", event.name))
+        new.elapse(tx.now, Wait("sleep", event.name, event.until or event.timestamp))

@@ -20,7 +20,7 @@ from ebbstore.infrastructure.database.seam import REBUILD_OR_RESTORE
 from ebbstore.infrastructure.eventlog import log, mapper
 from ebbstore.infrastructure.threads.pool import Pool, Task, collect
 from ebbstore.projections import timeline_page
-from ebbstore.projections.view import Query, Row, Sql, slices
+from ebbstore.projections.view import Query, Row, Sql, moment, slices
 
 _BATCH = 100
 _DECODED_BYTES = 1200  # in memory, beside its text
@@ -110,7 +110,7 @@ def entries_in(
 ) -> list[Entry]:
     found, cache = [], sql.keyring.cache
     for row, first, message in pointed:
-        kind, expired, position, kept_at = row[pointer - 2 : pointer + 2]
+        kind, expired, due, position, kept_at = row[pointer - 3 : pointer + 2]
         # By the events' own bytes, which the cache of pages keeps, and so hashes only once.
         if (decoded := cache.get(key := (first, message))) is None:
             decoded = _decode(position, first, message)
@@ -121,6 +121,8 @@ def entries_in(
         made = fields.copy()
         if expired:
             made["expired"] = True
+        if due is not None:
+            made["expires_at"] = moment(due)
         if meta:
             made["meta"] = from_json(meta)
         if json:
@@ -153,6 +155,7 @@ def _decode(position: int, first: bytes | None, message: bytes | None) -> _Decod
             "expired": False,
             "value": value,
             "submission": id if kind == "submission" else fields.get("submission"),
+            "expires_at": None,
         }
         place = fields["conversation"], fields["entry"], carrier["entry"], kind
         return place, made, fields["meta"].encode() if "meta" in fields else None, json

@@ -39,6 +39,8 @@ class Described(NamedTuple):
             erase_at=it.erase_at,
             spawned=self.spawned,
             restores=self.restores,
+            paused=it.paused,
+            retained=it.retained,
         )
 
 

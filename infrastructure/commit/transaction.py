@@ -10,6 +10,7 @@ from eventsourcing.persistence import IntegrityError
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.conversation_events import (
     ConversationCondemned,
+    ConversationResumed,
     ConversationRetained,
     ConversationUnpinned,
 )
@@ -30,7 +31,9 @@ from ebbstore.infrastructure.eventlog.recorder import EbbApplication
 from ebbstore.infrastructure.telemetry import meters
 from ebbstore.projections.view import Sql
 
-_FREEING = topics_of(SubmissionSettled, ConversationUnpinned, ConversationCondemned)
+_FREEING = topics_of(
+    SubmissionSettled, ConversationUnpinned, ConversationResumed, ConversationCondemned
+)
 _DELAYING = topics_of(SubmissionAdmitted, SubmissionRequeued, SubmissionSuspended)
 _DATED = topics_of(OutputRecorded, StreamEvent)  # those that may have a deadline
 

@@ -9,7 +9,7 @@ from ebbstore.infrastructure.database import settings
 from ebbstore.projections.view import Sql
 
 # Named one by one, so that a stray file in the folder is never taken for a format.
-_SCRIPTS = ("0001_log_and_sidecars.sql", "0002_sealed_pages.sql")
+_SCRIPTS = ("0001_log_and_sidecars.sql", "0002_sealed_pages.sql", "0003_views.sql")
 _CARRY_OVER = "-- The rows are carried over here."
 MIGRATIONS = [(files(__package__) / "migrations" / name).read_text("utf-8") for name in _SCRIPTS]
 

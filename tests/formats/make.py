@@ -1,6 +1,6 @@
 """Writes the sample store of the current format: `python -m tests.formats.make`.
 
-Run it once for each new format. The samples of released formats are never made again.
+Run it whenever a format that is not released changes. The samples of released formats are never made again.
 """
 
 import asyncio
@@ -88,7 +88,11 @@ def talk(store):
     store.conversations.retain("copy", timedelta(days=36_500))
     store.conversations.pin("copy")
     store.conversations.unpin("copy")
+    store.conversations.pause("copy")
+    store.conversations.resume("copy")
     store.conversations.pin("chat")
+    store.conversations.update("thread", owner="ada")
+    store.conversations.delete_thread("thread")
     store.outputs.record("secret", LONG, tool="read_file")
     store.conversations.update("secret", owner="eve")
     store.conversations.erase_owner("eve")

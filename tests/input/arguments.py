@@ -236,6 +236,7 @@ BY_PARAMETER = {
     "submission_id": ID,
     "target": NAME,
     "text": Kind("text", {InvalidInput: [None, 7, b"a", ["a"]]}, ("", "\0\udc80")),
+    "thread": NAME._replace(odd=tuple(text[:240] for text in ODD_TEXT)),
     "timeout": SECONDS,
     "title": Kind(
         "A chat",

@@ -1,0 +1,1 @@
+-- Format 3 keeps format 2's tables of facts. It has new events, and new views.
