@@ -333,7 +333,7 @@ class Stats:
     """`values` counts sidecars, equal ones once; `stored_bytes` is their size compressed.
 
     `spooled_bytes` wait for the bucket. `pending_bytes` are uploads in progress and deletions not
-    yet done. `file_bytes` leaves out the space that is reserved in the lock file.
+    yet done, in the bucket too. `file_bytes` leaves out the space reserved in the lock file.
     """
 
     events: int

@@ -30,6 +30,7 @@ _FREE = "held_by IS NULL AND paused_at IS NULL AND pinned = 0"
 _ARMED = f"expires_at IS NOT NULL AND expired = 0 AND {_FREE}"
 # Not `= 0`, which would let a planner walk all of value_retention_by_value.
 _KEPT = "expired <> 1"
+_PAUSABLE = f"kept_for IS NOT NULL AND {_KEPT}"
 # Restates ValueLifetime.is_over.
 IS_EXPIRED = f"(expired = 1 OR ({_ARMED} AND expires_at <= ?))"
 DEADLINE = f"CASE WHEN {_FREE} THEN expires_at END"
@@ -57,7 +58,9 @@ view = View(
     CREATE INDEX value_retention_by_value ON value_retention (fingerprint, token)
         WHERE expired = 0;
     CREATE INDEX value_retention_by_holder ON value_retention (held_by) WHERE held_by IS NOT NULL;
-    -- A second word on that, so that one damaged row cannot cost another owner its bytes.
+    -- What a pause would hold, so that it costs the same in a long conversation.
+    CREATE INDEX value_retention_to_pause ON value_retention (token) WHERE {_PAUSABLE};
+    -- A second word on the owners, so that one damaged row cannot cost another its bytes.
     CREATE TABLE value_owners (fingerprint BLOB PRIMARY KEY, owners INTEGER NOT NULL) WITHOUT ROWID;
     """,
 )
@@ -104,8 +107,8 @@ def _settled(sql: Sql, position: int, event: SubmissionSettled) -> None:
 def _paused(sql: Sql, position: int, event: ConversationPaused) -> None:
     at = micros(event.timestamp)
     sql.run(
-        f"UPDATE value_retention SET paused_at = ? WHERE {IN_CONVERSATION}"
-        f" AND kept_for IS NOT NULL AND NOT {IS_EXPIRED}",
+        f"UPDATE value_retention SET paused_at = ? WHERE token = ? AND {_PAUSABLE}"
+        f" AND NOT {IS_EXPIRED}",
         (at, event.token, at),
     )
 
@@ -116,7 +119,7 @@ def _resumed(sql: Sql, position: int, event: ConversationResumed) -> None:
     sql.run(
         "UPDATE value_retention SET paused_at = NULL,"
         " expires_at = expires_at + CASE WHEN paused_at < ? THEN ? - paused_at ELSE 0 END"
-        f" WHERE {IN_CONVERSATION} AND paused_at IS NOT NULL",
+        f" WHERE token = ? AND {_PAUSABLE} AND paused_at IS NOT NULL",
         (at, at, event.token),
     )
 

@@ -61,7 +61,7 @@ class AsyncAttempt:
     @property
     def store(self) -> Any:
         """The store from which it was claimed. Its module imports this one, hence Any."""
-        return self._runtime.store()
+        return self._runtime.store
 
     async def renew(self) -> None:
         """Extend the lease, and learn of an abort in `abort_requested`."""
@@ -143,8 +143,8 @@ class AsyncAttempt:
         Raises NotFound if that one was erased.
         """
         answer = await self._wait(Wait("submission", checks.record_id(submission_id, "submission")))
-        assert isinstance(answer, Submission)
-        return answer
+        assert isinstance(answer, submission.Submission)
+        return answer.record()
 
     async def spawn(
         self,
@@ -164,9 +164,10 @@ class AsyncAttempt:
         runtime, fence, name = self._runtime, self._fence, checks.name(name, "name")
         header = drafts.header(conversation, key, None, meta)
         terms = drafts.terms(max_attempts, timeout, queue, not_before, self.submission.id)
-        async with self._operations.running("child", name):
+        async with self._operations.running("child", name) as operation:
             if child := await runtime.read(partial(runs.child, fence=fence, name=name)):
                 return child
+            self._operations.work(operation)
             spawn = partial(runs.spawn, name=name)
             return await drafts.submission(
                 runtime, header, message, attachments, terms, fence, spawn

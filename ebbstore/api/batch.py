@@ -21,14 +21,17 @@ from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.writer import Command
 from ebbstore.infrastructure.threads.signal import Signal
 
-_ROLLED_BACK = "The batch that this write began in was rolled back, and the write with it."
+_ROLLED_BACK = (
+    "The batch that this write or its task began in was rolled back, and the write with it."
+)
 
 entered: ContextVar[tuple["Block", ...]] = ContextVar("ebbstore batches", default=())
 """The batch blocks, of any store, that the caller is in or was started in. Outermost first."""
 
 
 def blocks(runtime: Runtime) -> list["Block"]:
-    return [block for block in entered.get() if block.runtime is runtime and not block.done.fired]
+    """Those of this store that the caller's writes belong to."""
+    return [block for block in entered.get() if block.runtime is runtime and block.binds()]
 
 
 def open_batch(runtime: Runtime) -> "Batch | None":
@@ -89,7 +92,7 @@ class Block(_Deferred):
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch.runtime)
         self.batch, self.runtime = batch, batch.runtime
-        self.is_open, self.failed = True, False
+        self.is_open, self.failed, self._was_left = True, False, False
         self.keyed: dict[tuple[str, str], list[AnyEntry]] = {}
         self.lookups = KeyLookups()
         self._staging = self.runtime.engine.staging(batched=True)
@@ -102,7 +105,7 @@ class Block(_Deferred):
         if outer := await _innermost(self.runtime, blocks(self.runtime)):
             self.around = [*outer.around, outer]
             self.keyed, self.lookups, self.mutex = outer.keyed, outer.lookups, outer.mutex
-        entered.set((*_unfinished(), self))
+        entered.set((*_binding(), self))
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -116,9 +119,16 @@ class Block(_Deferred):
             raise
         finally:
             self.commands, self.drafts = [], []  # a task's context may keep the block for long
+            self._was_left = True
             self.done.fire()
-            entered.set(_unfinished())
+            entered.set(_binding(without=self))
             await super().__aexit__(None)
+
+    def binds(self) -> bool:
+        """Whether the caller is still a part of it. The tasks of a failed one always are."""
+        if not self.done.fired:
+            return True
+        return self.failed and self._was_left and self.owner != self.runtime.caller()
 
     def write(self) -> "_Joining":
         return _Joining(self.runtime, [*self.around, self])
@@ -151,8 +161,6 @@ class Block(_Deferred):
             if write.owner != self.owner:  # its own can only have been left behind by Ctrl-C
                 await self.runtime.wait(write.done.copy())
         async with _Joining(self.runtime, self.around) as into:
-            if any(block.failed for block in self.around):
-                raise Conflict(_ROLLED_BACK)
             if not isinstance(into, _Write):
                 return await self._commit()
             if not self.staging.is_empty:
@@ -176,17 +184,19 @@ def _run_all(commands: list[Command[object]], drafts: list[Draft], tx: Transacti
         command(tx)
 
 
-def _unfinished() -> tuple[Block, ...]:
-    return tuple([block for block in entered.get() if not block.done.fired])
+def _binding(without: Block | None = None) -> tuple[Block, ...]:
+    return tuple([block for block in entered.get() if block is not without and block.binds()])
 
 
 async def _innermost(runtime: Runtime, around: Sequence[Block]) -> Block | None:
     """The innermost open block. It waits for one that is ending, to keep writes in order."""
     for block in reversed(around):
+        if not (block.is_open or block.done.fired):
+            await runtime.wait(block.done.copy())
+        if any(each.failed for each in around):
+            raise Conflict(_ROLLED_BACK)
         if block.is_open:
             return block
-        if not block.done.fired:
-            await runtime.wait(block.done.copy())
     return None
 
 

@@ -1,32 +1,45 @@
 """The steps and waits that one claim has in progress, in any number of tasks or threads.
 
 A run is suspended only once none of them can go on. So a step beside a wait is recorded first, and
-waits beside each other are all noted.
+waits beside each other are all noted. Their answers are given in the order in which they came, and
+with the time between them that a worker would have had if it had never been late.
 """
 
 import threading
+import time
+from bisect import insort
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from ebbstore.api.runtime import Runtime
+from ebbstore.api.runtime import REACTION, Runtime
+from ebbstore.application.runs import Arrival
 from ebbstore.domain.errors import Conflict, InvalidInput, LeaseLost, Suspended
 from ebbstore.domain.records import Wait
 from ebbstore.infrastructure.threads.signal import Signal
 
 _LOOK = 1.0  # seconds between looks at the deadline, while a step holds a suspension up
-_REACTION = 0.02  # for the handler to act on another task's answer, which a suspension would hide
 _FAILED = "The handler has failed, so its attempt starts no more steps or waits."
 
 
 @dataclass(eq=False)
 class _Operation:
     once: bool
+    ended_before: int = 0  # how many operations had ended when it began
     number: int = field(default_factory=count().__next__)
+
+
+class _Answered(NamedTuple):
+    """A wait that has its answer, and has yet to give it to the handler."""
+
+    arrival: Arrival
+    number: int
+    around: tuple[_Operation, ...]
+    nudge: list[Signal]  # what its task waits on
 
 
 _around: ContextVar[tuple[_Operation, ...]] = ContextVar("ebbstore steps", default=())
@@ -40,6 +53,7 @@ class Operations:
         must_stop: Callable[[], bool],
     ) -> None:
         self.is_suspended = False
+        self.thread = threading.get_ident()  # the handler's own
         self._runtime, self._suspend, self._must_stop = runtime, suspend, must_stop
         self._mutex = threading.Lock()
         self._changed = Signal()
@@ -48,9 +62,14 @@ class Operations:
         self._blocked: list[tuple[Wait, tuple[_Operation, ...]]] = []  # with all that await it
         self._ended = Counter[object]()  # how many operations each task or thread has ended
         self._is_suspending = self._is_finishing = False
+        self._looking: set[_Operation] = set()  # for what an earlier attempt has recorded
+        self._answered: list[_Answered] = []  # earliest first
+        self._last_given: tuple[Arrival, float] | None = None  # with the real time of giving it
 
     @asynccontextmanager
-    async def running(self, kind: str, name: str | None, once: bool = False) -> AsyncIterator[None]:
+    async def running(
+        self, kind: str, name: str | None, once: bool = False
+    ) -> AsyncIterator[_Operation]:
         """A name is free again if its operation raises, so that a loop can try it once more."""
         operation, caller = _Operation(once), self._runtime.caller()
         while changed := self._begin(operation, kind, name):
@@ -58,7 +77,7 @@ class Operations:
         around = _around.get()
         _around.set((*around, operation))
         try:
-            yield
+            yield operation
         except BaseException:
             self._names.discard((kind, name or ""))
             raise
@@ -91,7 +110,56 @@ class Operations:
         with self._mutex:
             self._begun.discard(operation)
             self._ended[caller] += 1
+        self.work(operation)
         self._notify()
+
+    def work(self, operation: _Operation) -> None:
+        """It has looked for its record, and what it does from now on may take any time."""
+        with self._mutex:
+            self._looking.discard(operation)
+            nudge = self._answered[0].nudge[0] if self._answered else None
+        if nudge:
+            nudge.fire()
+
+    async def take_turn(self, operation: _Operation, arrival: Arrival) -> None:
+        """Return once the handler has had every answer that came earlier, and has acted on it."""
+        own = _Answered(arrival, operation.number, _around.get(), [Signal()])
+        with self._mutex:
+            insort(self._answered, own)
+        try:
+            self.work(operation)
+            await self._let_others_begin()
+            seen = operation.ended_before
+            while True:
+                with self._mutex:
+                    nudge = own.nudge[0] = Signal()
+                    is_next = self._answered[0] is own and not self._looking
+                    early = self._time_to_pass(arrival) if is_next else _LOOK
+                    is_held = not is_next or (early > 0 and self._is_busy(self._answered))
+                    before, seen = seen, seen if is_held else self._ended.total()
+                if is_held:
+                    await self._runtime.wait(nudge, min(early, _LOOK))
+                elif seen != before:
+                    await self._runtime.give_way()
+                    seen = seen if early > 0 else self._ended.total()
+                else:
+                    self._last_given = arrival, time.monotonic()
+                    return
+        finally:
+            with self._mutex:
+                self._answered.remove(own)
+                self._looking.add(operation)  # until it ends, so that the next cannot overtake it
+
+    async def _let_others_begin(self) -> None:
+        """A quick read may not have yielded to the tasks or the threads beside the caller."""
+        await self._runtime.wait(Signal(), 0 if threading.get_ident() == self.thread else REACTION)
+
+    def _time_to_pass(self, arrival: Arrival) -> float:
+        """The seconds until this answer is as long after the last one as it really came."""
+        if self._last_given is None:
+            return 0
+        last, given_at = self._last_given
+        return (arrival.at - last.at).total_seconds() - (time.monotonic() - given_at)
 
     def require_waitable(self) -> None:
         if any(each.once and each in self._begun for each in _around.get()):
@@ -101,8 +169,8 @@ class Operations:
         self._blocked.append(blocked := (wait, _around.get()))
         caller, seen = self._runtime.caller(), 0
         try:
-            # A quick read may not have yielded, and the tasks beside this one must get to begin.
-            await self._runtime.wait(Signal(), 0)
+            self.work(blocked[1][-1])
+            await self._let_others_begin()
             while not self.is_suspended:
                 with self._mutex:
                     if self._is_finishing:
@@ -110,7 +178,7 @@ class Operations:
                     before, seen = seen, self._ended.total() - self._ended[caller]
                     changed = self._begin_suspending() if seen == before else None
                 if seen != before:
-                    await self._runtime.wait(Signal(), _REACTION)
+                    await self._runtime.wait(Signal(), REACTION)  # a suspension would hide it
                 elif changed:
                     await self._runtime.wait(changed, _LOOK)
                 else:
@@ -135,7 +203,9 @@ class Operations:
                         "a name of its own, such as one with the number of the loop's round."
                     )
                 self._names.add((kind, name))
+            operation.ended_before = self._ended.total()
             self._begun.add(operation)
+            self._looking.add(operation)
         return None
 
     def _begin_suspending(self) -> Signal | None:
@@ -144,8 +214,9 @@ class Operations:
         self._is_suspending = True
         return None
 
-    def _is_busy(self) -> bool:
+    def _is_busy(self, also_idle: Iterable[_Answered] = ()) -> bool:
         blocked = {each for _, around in self._blocked.copy() for each in around}
+        blocked.update(each for answered in also_idle for each in answered.around)
         return not self._begun <= blocked and not self._must_stop()
 
     async def _record_suspension(self) -> None:

@@ -21,6 +21,8 @@ from ebbstore.infrastructure.threads.signal import Signal
 from ebbstore.projections.view import Sql
 
 T = TypeVar("T")
+REACTION = 0.02  # seconds for a handler to act on what another of its threads or tasks was told
+_REACTION_TURNS = 16  # of an event loop. Each `wait`, `gather` or task group takes two or three
 _UPLOADS = 32
 _CALLBACK_GRACE = 1.0  # seconds, after which a callback is taken to wait for the call that it made
 
@@ -28,7 +30,7 @@ _CALLBACK_GRACE = 1.0  # seconds, after which a callback is taken to wait for th
 class Runtime:
     """Blocks the calling thread."""
 
-    store: Callable[[], Any]  # a weak reference to its owner
+    store: Any  # its owner, whose module imports this one
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.transactions = engine, engine.transactions
@@ -77,6 +79,10 @@ class Runtime:
             await self._wait(signal, timeout)
         finally:
             signal.fire()
+
+    async def give_way(self) -> None:
+        """Let the caller's other threads or tasks act on what has just happened."""
+        await self.wait(Signal(), REACTION)
 
     async def close(self) -> None:
         await self._allow(Access.MAINTAIN)
@@ -242,6 +248,10 @@ class AsyncRuntime(Runtime):
         # Freed when the thread is, which a cancel scope does not wait for.
         link.ended(running).add_done_callback(lambda _: link.uploads.release())
         return await self._result(running, stop)
+
+    async def give_way(self) -> None:
+        for _ in range(_REACTION_TURNS):
+            await asyncio.sleep(0)
 
     async def outcome(self, result: object) -> object:
         return await result if inspect.isawaitable(result) else result

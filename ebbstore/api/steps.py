@@ -59,18 +59,21 @@ class Steps:
         span: traces.Span,
     ) -> Any:
         runtime, fence = self._runtime, self._fence
-        async with self._operations.running("step", name, once):
-            is_new = fence.is_first and name not in self._tried
+        async with self._operations.running("step", name, once) as operation:
+            again = name in self._tried
             self._tried.add(name)
+            is_new = fence.is_first and not again
             found = await runtime.read(partial(self._replayed, name=name, is_new=is_new))
             span.set_attribute("ebbstore.step.replayed", found is not None)
             if found:
                 return await self._value(found.event, found.owned.value)
+            self._operations.work(operation)
             if once:
                 await runtime.write(partial(runs.start_step, fence=fence, name=name))
             result = await runtime.outcome(function())
-            recorded = await runtime.to_the_end(self._record(name, result, keep, hidden))
-        return result if type(result) in (str, bytes) else await self.value(recorded)
+            recorded = await runtime.to_the_end(self._record(name, result, keep, hidden, again))
+        is_exact = type(result) in (str, bytes) and not again
+        return result if is_exact else await self.value(recorded)
 
     async def wait(self, wait: Wait) -> runs.Answer:
         runtime, fence = self._runtime, self._fence
@@ -83,12 +86,13 @@ class Steps:
 
         self._operations.require_waitable()
         name = None if wait.kind == "submission" else wait.name
-        async with self._operations.running(wait.kind, name):
+        async with self._operations.running(wait.kind, name) as operation:
             answer = await runtime.read(look)
             if isinstance(answer, Wait) and answer.until and answer.until <= runtime.engine.now():
                 answer = await runtime.write(partial(runs.elapse, fence=fence, wait=answer))
             if isinstance(answer, Wait):
                 await self._operations.suspend(answer)
+            await self._operations.take_turn(operation, runs.arrival(answer))
             return answer
 
     def _replayed(self, sql: Sql, name: str, is_new: bool) -> _Replayed | None:
@@ -108,7 +112,7 @@ class Steps:
             return await self._runtime.call(read)
 
     async def _record(
-        self, name: str, result: object, keep: timedelta | None, hidden: bool
+        self, name: str, result: object, keep: timedelta | None, hidden: bool, again: bool
     ) -> OutputRecorded:
         fence = self._fence
         header = drafts.header(fence.admitted.conversation, None, None, None, fence)
@@ -117,10 +121,12 @@ class Steps:
             try:
                 async with Unit(self._runtime) as work:
                     draft = await drafts.output_draft(work, header, value, name, keep, "step")
-                    draft = draft._replace(fence=fence, command=runs.add_hidden if hidden else None)
+                    add = partial(runs.add_result, hidden=hidden, again=again)
+                    draft = draft._replace(fence=fence, command=add)
                     recorded: OutputRecorded = (await work.add(draft)).origin
                 return recorded
             except StorageError:  # a passing fault should not make finished work run again
                 if not (tries := tries - 1):
                     raise
+                again = True
                 await self._runtime.wait(Signal(), _PAUSE)

@@ -1,7 +1,6 @@
 """Store and AsyncStore."""
 
 import os
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import datetime
@@ -77,7 +76,7 @@ class AsyncStore:
     def _assemble(self, engine: Engine) -> None:
         self._engine = engine
         self._runtime = runtime = self._runtime_type(self._engine)
-        runtime.store = weakref.ref(self)
+        runtime.store = self
         self.name = self._engine.database.name  # for messages: it never holds a password
         self.values = AsyncValues(runtime)
         self.outputs = AsyncOutputs(runtime)
@@ -91,8 +90,8 @@ class AsyncStore:
         """The writes of the block, and of tasks started in it, commit together, or not at all.
 
         When the block ends, the commit waits for a task's write that is under way, and a nested
-        batch that is still open commits by itself later. After a rollback, both raise Conflict. A
-        task's later writes commit by themselves. A worker's handlers never join a batch.
+        batch that is still open commits by itself later, as do a task's later writes. After a
+        rollback, all of those raise Conflict. A worker's handlers never join a batch.
         """
         return open_batch(self._runtime) or Batch(self._runtime)
 
@@ -165,11 +164,14 @@ class AsyncStore:
         remember = partial(setattr, self, "_key", new)  # for the next time that it is entered
         await self._runtime.maintain(partial(rekey, *parts, new, progress, remember))
 
-    async def adopt(self) -> None:
-        """Make this copy of the database the original: the only one that deletes objects."""
+    async def adopt(self, *, progress: Progress = silent) -> None:
+        """Make this copy of the database the original: the only one that deletes objects.
+
+        It also encrypts the objects that release 0.1.0 uploaded, and deletes the plain ones.
+        """
+        checks.function(progress, "progress")
         self._runtime.transactions.require_writable()
-        if uploads := self._engine.uploads:
-            await self._runtime.call_writing(uploads.adopt)
+        await self._runtime.call_writing(partial(self._engine.adopt, progress))
 
     def subscribe(
         self, *, after: int | None = None, topics: Sequence[str] = ()
@@ -240,7 +242,7 @@ class Store(BlockingContext[AsyncStore]):
         )
         super().__init__(inner)
         finish(inner._runtime.open())
-        self.name, inner._runtime.store = inner.name, weakref.ref(self)
+        self.name, inner._runtime.store = inner.name, self
         self.values = Values(inner.values)
         self.outputs = Outputs(inner.outputs)
         self.messages = Messages(inner.messages)

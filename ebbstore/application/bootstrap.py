@@ -38,6 +38,8 @@ from ebbstore.infrastructure.threads.pool import Pool
 from ebbstore.infrastructure.threads.scheduler import Scheduler
 from ebbstore.projections.view import Sql
 
+_MIGRATING = "Migrating %s from format %d to %d. Older releases will not be able to open it."
+
 
 class Engine:
     def __init__(
@@ -87,6 +89,11 @@ class Engine:
     def stats(self) -> Stats:
         return stats(self.transactions, self.expiry)
 
+    def adopt(self, progress: Progress) -> None:
+        if self.uploads and self.old_objects:
+            self.uploads.adopt()
+            self.old_objects.seal_all(progress)
+
     def _copying(self, done: int, total: int) -> None:
         self._progress("copy", done, total)
 
@@ -111,6 +118,8 @@ class Engine:
         def check_and_migrate(sql: Sql, version: int) -> None:
             if version:  # an opening that is refused must not migrate
                 schema.check_values(self.database.name, settings.read(sql), values)
+            if version and not self.transactions.read_only:
+                logger.warning(_MIGRATING, self.database.name, version, schema.current_format())
             migrate(sql, version, values, self._progress)
 
         self.database.open(check_and_migrate)

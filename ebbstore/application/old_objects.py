@@ -14,6 +14,7 @@ from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.blobs import format1 as old_blobs
 from ebbstore.infrastructure.blobs import parts
 from ebbstore.infrastructure.blobs import table as blobs
+from ebbstore.infrastructure.blobs.bucket.marker import NOT_ORIGINAL
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.database import settings
 
@@ -50,8 +51,10 @@ class OldObjects:
         """A copy of the database leaves them alone, since they are the original's."""
         if not self.may_remain:
             return 0
-        self._is_stuck = not self.uploads.objects.marker.is_original()
+        was_stuck, self._is_stuck = self._is_stuck, not self.uploads.objects.marker.is_original()
         if self._is_stuck:
+            if not was_stuck:
+                logger.warning("The objects from format 1 are not encrypted yet. %s", NOT_ORIGINAL)
             return 0
         read = self.uploads.transactions.read
         found = read(partial(old_blobs.unsealed, after=self._after, limit=_BATCH))

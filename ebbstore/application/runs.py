@@ -1,6 +1,7 @@
 """Commands and reads on a run: its steps, signals, waits and children."""
 
-from typing import TypeAlias
+from datetime import datetime
+from typing import NamedTuple, TypeAlias
 
 from ebbstore.application import conversations, entries, submissions
 from ebbstore.application.entries import Draft
@@ -18,7 +19,12 @@ from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.projections import queue
 from ebbstore.projections.view import Sql
 
-Answer: TypeAlias = OutputRecorded | SubmissionWaitElapsed | records.Submission
+Answer: TypeAlias = OutputRecorded | SubmissionWaitElapsed | Submission
+
+
+class Arrival(NamedTuple):
+    at: datetime
+    position: int = 0  # orders signals that came at one time
 
 
 def _recorded(repository: Repository, fence: Fence, kind: str, name: str) -> Event | None:
@@ -57,6 +63,19 @@ def start_step(tx: Transaction, fence: Fence, name: str) -> None:
     submissions.change(tx, fence, lambda tx, owned: owned.start_step(tx.now, name))
 
 
+def add_result(
+    tx: Transaction, draft: Draft, limits: Limits, hidden: bool, again: bool
+) -> AnyEntry:
+    """Record a step's result. `again` says that an earlier try may have committed unseen."""
+    assert draft.fence
+    if again:
+        submissions.owned(tx, draft.fence)
+        first = _recorded(tx.repository, draft.fence, "step", draft.entry.origin.tool)
+        if isinstance(first, OutputRecorded):
+            return ToolOutput.at_start(first)
+    return (add_hidden if hidden else entries.add)(tx, draft, limits)
+
+
 def add_hidden(tx: Transaction, draft: Draft, limits: Limits) -> AnyEntry:
     """A signal or a traceback is kept like an output, but is no part of the dialogue."""
     added = entries.add(tx, draft, limits)
@@ -87,7 +106,7 @@ def answer(sql: Sql, fence: Fence, wait: Wait) -> Answer | Wait:
 def _answer(repository: Repository, run: Submission, wait: Wait) -> Answer | Wait:
     if wait.kind == "submission":
         awaited: Submission = repository.entry(wait.name, "submission")
-        return awaited.record() if awaited.settled else wait
+        return awaited if awaited.settled else wait
     if wait.kind == "signal":
         recorded = _signalled(repository, run, wait.name)
     else:
@@ -95,6 +114,16 @@ def _answer(repository: Repository, run: Submission, wait: Wait) -> Answer | Wai
     if isinstance(recorded, OutputRecorded | SubmissionWaitElapsed):
         return recorded
     return runs.as_begun(wait, recorded)
+
+
+def arrival(answer: Answer) -> Arrival:
+    """When an answer came, however much later a worker met it."""
+    if isinstance(answer, OutputRecorded):
+        return Arrival(answer.at, answer.entry)
+    if isinstance(answer, SubmissionWaitElapsed):
+        return Arrival(answer.until or answer.timestamp)
+    assert answer.outcome
+    return Arrival(answer.outcome.timestamp)
 
 
 def elapse(tx: Transaction, fence: Fence, wait: Wait) -> Answer | Wait:
@@ -147,15 +176,22 @@ def _is_over(tx: Transaction, owned: Submission, wait: Wait) -> bool:
 
 def child(sql: Sql, fence: Fence, name: str) -> records.Submission | None:
     submissions.owned_in(repository := Repository(sql), fence)
+    found = _child(repository, fence, name)
+    return found.record() if found else None
+
+
+def _child(repository: Repository, fence: Fence, name: str) -> Submission | None:
     if isinstance(spawned := _recorded(repository, fence, "child", name), SubmissionSpawned):
         found: Submission = repository.entry(spawned.child, "submission")
-        return found.record()
+        return found
     return None
 
 
 def spawn(tx: Transaction, draft: Draft, limits: Limits, name: str) -> AnyEntry:
     assert draft.fence
     parent = submissions.owned(tx, draft.fence)
+    if first := _child(tx.repository, draft.fence, name):  # of a call that was cancelled
+        return first
     added = entries.add(tx, draft._replace(fence=None), limits)
     parent.spawn(tx.now, name, added.id)
     tx.save(parent)

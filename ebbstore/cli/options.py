@@ -70,7 +70,7 @@ def key(variable: str = "EBBSTORE_KEY") -> bytes | None:
 
 def reading(url: str, values: str | None) -> Store:
     """Looking at evidence must neither change it nor expire it."""
-    with progress("Reading format 1", if_any=True) as advance:
+    with progress("Reading an older format", if_any=True) as advance:
         return Store(url, values=values, read_only=True, key=key(), progress=advance)
 
 

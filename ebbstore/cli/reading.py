@@ -63,10 +63,11 @@ def show(
 ) -> None:
     """Print a conversation's timeline, with previews and what has expired."""
     with options.reading(url, values) as store:
-        found, now = items.existing(store, conversation), datetime.now(UTC)
+        items.existing(store, conversation)
+        now = datetime.now(UTC)
         start = max(after or 0, _before_newest(store, conversation, last) if last else 0)
         pages = items.paged(islice(contents.timeline(store, conversation, start), last))
-        for item in (each for page in pages for each in items.describe(store, found, page, now)):
+        for item in (each for page in pages for each in items.describe(store, page, now)):
             entry = item.entry
             if json:
                 emit(entry, turn=entry.submission, submission=item.submission, stream=item.stream)

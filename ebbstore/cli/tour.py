@@ -196,14 +196,13 @@ def _expire(backend: Backend) -> None:
 
 def _timeline(backend: Backend) -> None:
     store = backend.store
-    conversation = items.existing(store, _FEATURED)
     table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 1))
     table.add_column("timeline", no_wrap=True, min_width=10)
     table.add_column("size", justify="right", no_wrap=True, min_width=8)
     table.add_column("now", no_wrap=True, min_width=21)
     table.add_column("preview", no_wrap=True)
     entries = store.conversations.timeline(_FEATURED)
-    for item in items.describe(store, conversation, entries, backend.clock()):
+    for item in items.describe(store, entries, backend.clock()):
         table.add_row(
             item.who,
             size(item.entry.ref.size) if item.entry.ref else "",

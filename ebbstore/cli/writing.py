@@ -154,9 +154,9 @@ def copy(
 
 
 def adopt(url: Url, values: Values = None, json: Json = False) -> None:
-    """Make a restored or moved database the original, which alone deletes from the bucket."""
-    with options.changing(url, values) as store:
-        store.adopt()
+    """Make a restored, moved or migrated database the one that deletes from the bucket."""
+    with options.changing(url, values) as store, progress("Encrypting", if_any=True) as advance:
+        store.adopt(progress=advance)
     if json:
         emit({"values": values})
     elif values:

@@ -78,7 +78,7 @@ def read(
     failures = {calls.answered(each) for each in entries + later if calls.has_failed(each)} - {None}
     shown = [entry for entry in entries if not calls.is_models_copy(entry.role, entry.meta)]
     near = _events_near(store, name, shown)
-    described = items.describe(store, conversation, shown, now)
+    described = items.describe(store, shown, now)
     rows = [_row(store, item, near[item.entry.id]) for item in described]
     for row in rows:
         row.failed = calls.has_failed(row.item.entry) or any(c.id in failures for c in row.calls)

@@ -138,8 +138,8 @@ class Item:
         words = [self.state] if self.state else []
         if self.submission and self.submission.attempts > 1:
             words.append(f"{self.submission.attempts} attempts")
-        if self.expiry == "expiring" and self.entry.ref and self.entry.ref.expires_at:
-            words.append(f"expires {wording.due(self.entry.ref.expires_at, self.now)}")
+        if self.expiry == "expiring" and self.entry.expires_at:
+            words.append(f"expires {wording.due(self.entry.expires_at, self.now)}")
         elif self.expiry != "kept" or not words:
             words.append(self.expiry)
         return ", ".join(words)
@@ -151,21 +151,16 @@ class Item:
         return wording.excerpt(label(ref) if ref.kind == "bytes" else ref.preview, length)
 
 
-def describe(
-    store: Store, conversation: Conversation, entries: list[Entry], now: datetime
-) -> Iterator[Item]:
+def describe(store: Store, entries: list[Entry], now: datetime) -> Iterator[Item]:
     work = work_of(store, [(entry.kind, entry.id) for entry in entries])
     gone = expired_attachments(store, [w for w in work.values() if isinstance(w, Submission)])
-    live = unsettled_among(store, [e.submission for e in entries if e.ref and e.ref.expires_at])
     for entry in entries:
-        deadline, record = entry.ref.expires_at if entry.ref else None, work.get(entry.id)
+        record, written = work.get(entry.id), entry.ref.expires_at if entry.ref else None
         submission = record if isinstance(record, Submission) else None
         attachments = submission.attachments if submission else ()
         yield Item(
             entry,
-            expiry_of(
-                entry.expired, deadline, conversation.pinned or entry.submission in live, now
-            ),
+            expiry_of(entry.expired, entry.expires_at or written, not entry.expires_at, now),
             submission,
             record if isinstance(record, Stream) else None,
             [(ref, ref.id in gone) for ref in attachments],

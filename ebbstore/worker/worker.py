@@ -249,6 +249,7 @@ class Worker(Generic[S]):
 
     async def _handle(self, run: Run) -> None:
         attempt, run.has_begun = run.attempt, True
+        attempt._operations.thread = threading.get_ident()
         _handling_for.set(self)
         leave_batches()
         outcome: Callable[[], Awaitable[None]] = attempt.complete

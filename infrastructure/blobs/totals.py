@@ -61,3 +61,9 @@ def unfinished_bytes(sql: Sql, *, bucket: bool) -> int:
         " WHERE p.blob = b.id AND bucket = ? AND due IS NOT NULL"
     )
     return int(scalar(sql, query, (int(bucket),)) or 0)
+
+
+def undeleted_bytes(sql: Sql) -> int:
+    """Of the expired and erased objects that the bucket still holds."""
+    query = "SELECT sum(stored) FROM blobs WHERE bucket = 1 AND state = 'garbage'"
+    return int(scalar(sql, query) or 0)

@@ -115,6 +115,9 @@ class Database(ABC):
         Raises ReaderInTheWay or KeysRemain, after a few seconds if it is to `wait`.
         """
 
+    def purge_salt(self) -> None:  # noqa: B027
+        """Remove the copies that a server made of format 1's salt. Raises KeysRemain."""
+
     @abstractmethod
     def compact(self) -> None:
         """Rewrite the whole store. Raises StorageError if old bytes may remain in its files."""

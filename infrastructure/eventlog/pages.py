@@ -245,8 +245,8 @@ def delete(
     rows = "FROM pages WHERE token = ? AND last_position BETWEEN ? AND ?"
     gone = f"(SELECT COALESCE(sum(length(data)), 0) {rows})"
     sql.run(
-        f"UPDATE freed SET bytes = bytes + {gone} - ?",
-        (token, first, last, len(new[-1]) if new else 0),
+        f"UPDATE freed SET bytes = bytes + {gone} - ? WHERE EXISTS (SELECT 1 {rows})",
+        (token, first, last, len(new[-1]) if new else 0, token, first, last),
     )
     sql.run(f"DELETE {rows}", (token, first, last))
     if new:

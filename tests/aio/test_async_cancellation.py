@@ -6,6 +6,7 @@ import io
 import itertools
 import os
 from contextlib import suppress
+from functools import partial
 
 import anyio
 import pytest
@@ -220,3 +221,29 @@ async def test_a_cancelled_upload_logs_nothing(astore, caplog):
     del upload
     gc.collect()
     assert caplog.records == []
+
+
+@pytest.mark.parametrize("late", [False, True])
+async def test_a_spawn_that_is_cancelled_and_called_again_admits_one_child(astore, late):
+    await astore.submissions.admit("chat", "go")
+    attempt = await astore.submissions.claim("worker")
+    for n in itertools.count():
+        spawn = partial(attempt.spawn, f"child {n}", f"side {n}", "pay", queue="children")
+        if not await CancelAt(spawn(), n, late).run():
+            break
+        child = await spawn()
+        assert await astore.submissions.list(conversation=f"side {n}") == [child]
+    assert n > 1
+
+
+@pytest.mark.sqlite_only
+async def test_a_spawn_that_times_out_behind_a_lock_admits_one_child(astore, url):
+    await astore.submissions.admit("chat", "go")
+    attempt = await astore.submissions.claim("worker")
+    with locked(url):
+        for _ in range(2):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(attempt.spawn("refund", "side", "pay"), 0.1)
+    child = await attempt.spawn("refund", "side", "pay")
+    await attempt.renew()  # it queues behind the writes that were cancelled
+    assert await astore.submissions.list(conversation="side") == [child]

@@ -3,7 +3,7 @@
 import asyncio
 import io
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import Context
 
 import pytest
@@ -278,3 +278,35 @@ async def test_a_worker_started_in_a_batch_writes_by_itself(astore):
                 await astore.submissions.wait(sent.id, 20)
             raise Abandon
     assert await said(astore) == ["question", "answer"]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("fails_at", ["block", "commit"])
+async def test_the_tasks_of_a_failed_batch_write_nothing_later(astore, nested, fails_at):
+    over = asyncio.Event()
+
+    async def write():
+        await astore.messages.append("chat", "user", "half")
+
+    async def in_a_batch():
+        async with astore.batch():
+            await write()
+
+    async def later(call):
+        await over.wait()
+        for _ in range(2):
+            with pytest.raises(Conflict, match="rolled back"):
+                await call()
+
+    calls = write, in_a_batch, lambda: astore.conversations.update("chat", title="half")
+    with pytest.raises(LookupError):
+        async with astore.batch():
+            async with astore.batch() if nested else nullcontext():
+                tasks = [asyncio.create_task(later(call)) for call in calls]
+            if fails_at == "block":
+                raise KeyError
+            await astore.submissions.abort("f" * 32)
+    over.set()
+    await asyncio.gather(*tasks)
+    assert await astore.audit.position() == 0
+    await asyncio.create_task(write())  # the batch's own task goes on as before

@@ -1,6 +1,6 @@
 """Writes the sample store of the current format: `python -m tests.formats.make`.
 
-Run it whenever a format that is not released changes. The samples of released formats are never made again.
+Run it whenever an unreleased format changes. The samples of released formats are never made again.
 """
 
 import asyncio

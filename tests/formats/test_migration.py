@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tracemalloc
 from contextlib import closing, contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -29,7 +31,7 @@ from tests.erasure.search import contents
 from tests.formats import scene
 from tests.formats.conftest import Old, OldError
 from tests.servers import eventually
-from tests.support import ROOT, drain, is_postgres, python, sql
+from tests.support import ROOT, drain, is_postgres, python, raw, sql
 
 MIB = 2**20
 with_bucket = pytest.mark.parametrize("values", ["bucket"], indirect=True)
@@ -44,6 +46,11 @@ def format_of(url):
 def require_whole(store, old):
     assert scene.within(scene.describe(store), old.description) == old.description
     assert store.audit.verify(old.description["seal"]).problems == ()
+
+
+def adopted(store, **options):
+    store.adopt(**options)
+    return store
 
 
 def require_format_1(old):
@@ -87,6 +94,7 @@ def test_all_that_was_stored_holds_and_none_of_it_stays_in_the_clear(
     assert plain() >= {"name", "message", "key", "meta", "output", "attachment", "held"}
     steps = []
     store = open_store(values=values, progress=lambda *step: steps.append(step))
+    store.adopt(progress=lambda *step: steps.append(step))
     assert plain() == set()
     require_whole(store, stopped)
     last = {stage: (done, total) for stage, done, total in steps}
@@ -116,13 +124,13 @@ def test_a_kill_just_after_the_commit_leaves_nothing_in_the_clear(running, open_
     sql(url, "PRAGMA wal_checkpoint(TRUNCATE)")
     with python(code, url) as child:
         assert child.wait() == -signal.SIGKILL
-    assert format_of(url) == 2 and "message" in plain()
+    assert format_of(url) == 3 and "message" in plain()
     require_whole(open_store(), running)
     assert plain() == set()
 
 
 def test_work_goes_on_from_where_it_was(running, open_store, values, clock):
-    store, texts = open_store(values=values), running.texts
+    store, texts = adopted(open_store(values=values)), running.texts
     (first,) = store.conversations.timeline(texts["name"])
     again = store.messages.append(texts["name"], "user", texts["message"], key=texts["key"])
     assert again.id == first.id
@@ -188,7 +196,8 @@ def test_a_kill_at_each_step_leaves_a_store_that_opens(stopped, open_store, url,
                     os.write(1, f"{json.dumps(step)}\\n".encode())
                     os.kill(os.getpid(), signal.SIGKILL)
             clock = lambda: datetime.fromisoformat(now)
-            ebbstore.Store(url, values=values, clock=clock, scheduler=False, progress=progress)
+            options = dict(values=values, clock=clock, scheduler=False, progress=progress)
+            ebbstore.Store(url, **options).adopt(progress=progress)
             os._exit(0)
         for line in sys.stdin:
             os.fork() or migrate(*json.loads(line))
@@ -262,6 +271,9 @@ def test_objects_are_sealed_when_a_bucket_that_was_down_returns(
     stopped, open_store, values, tmp_path, plain, scheduler, monkeypatch
 ):
     monkeypatch.setattr(seam, "RETRY_SECONDS", 0)
+    with open_store(values=values):
+        pass
+    sql(stopped.url, "DELETE FROM settings WHERE name = 'place'")  # as if adopted, and then killed
     with bucket_down(tmp_path):
         store = open_store(values=values, scheduler=scheduler)
         store.messages.append("chat", "user", "meanwhile")
@@ -305,7 +317,7 @@ def test_an_upload_of_a_process_that_still_runs_fails(
     with bucket_down(tmp_path):
         spooled = running.secrets.text("spooled", 40_000)
         ref = running.run("result = store.outputs.record('late', v, tool='cat').ref.id", v=spooled)
-    store = open_store(values=values)
+    store = adopted(open_store(values=values))
     ((blob,),) = sql(running.url, "SELECT id FROM blobs WHERE state = 'spooled'")
     upload = "from ebbstore.infrastructure import shed; shed.upload(store._inner._engine, blob)"
     with pytest.raises(OldError, match=r"^(StorageError|StoreCorrupt)"):
@@ -334,7 +346,8 @@ def test_two_processes_migrate_at_once(stopped, open_store, url, values, plain):
         def progress(stage, *_):
             print(stage), time.sleep(0.05)
         clock = lambda: datetime.fromisoformat(now)
-        ebbstore.Store(url, values=values or None, clock=clock, progress=progress).close()
+        with ebbstore.Store(url, values=values or None, clock=clock, progress=progress) as store:
+            store.adopt()
     """
     arguments = url, values or "", stopped.run("result = clock().isoformat()")
     children = [python(code, *arguments, stdin=subprocess.PIPE) for _ in range(2)]
@@ -404,7 +417,7 @@ def test_memory_does_not_grow_with_the_store(old_process, open_store, url, value
         old.run("store.outputs.record('chat', os.urandom(48 * 2**20), tool='cat')")
     tracemalloc.start()
     try:
-        store = open_store(values=values)
+        store = adopted(open_store(values=values))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -435,7 +448,7 @@ def test_the_command_migrates(stopped, open_store, url, values):
     command = [sys.executable, "-m", "ebbstore", "migrate", url, "--values", values, "--json"]
     printed = json.loads(subprocess.check_output(command, cwd=ROOT))
     assert (format_of(url), printed["events"]) == (
-        2,
+        3,
         int(stopped.description["seal"].split(":")[0]),
     )
     require_whole(open_store(values=values), stopped)
@@ -503,3 +516,69 @@ def test_a_sealed_part_never_passes_for_a_plain_one(old_process, open_store, url
     sql(url, f"UPDATE blobs SET wrapped = {key}")
     with pytest.raises(ValueCorrupt):
         last_part()
+
+
+@pytest.mark.sqlite_only
+@with_bucket
+@pytest.mark.parametrize("live", ["still in format 1", "migrated first"])
+def test_a_rehearsal_on_a_copy_deletes_nothing(
+    stopped, open_store, url, values, clock, tmp_path, plain, live, caplog
+):
+    def objects():
+        return {path for path in (tmp_path / "bucket").rglob("*") if path.is_file()}
+
+    rehearsal = Path(shutil.copy(url, tmp_path / "rehearsal.db"))
+    if live == "migrated first":
+        adopted(open_store(values=values))
+    before, later = objects(), clock() + timedelta(days=365)
+    with Store(rehearsal, values=values, clock=lambda: later, scheduler=False) as copy:
+        assert "Older releases will not be able to open it" in caplog.text
+        assert "ebbstore adopt" in caplog.text
+        copy.outputs.record("more", os.urandom(40_000), tool="cat")
+        assert "ebbstore adopt" in copy.conversations.erase("more").pending[0]
+        drain(copy)
+        assert copy.stats().pending_bytes > 10_000
+    assert objects() >= before
+    for stray in objects() - before:
+        stray.unlink() if stray.name != "marker" else None
+    if live == "still in format 1":
+        require_format_1(stopped)
+    require_whole(adopted(open_store(values=values)), stopped)
+
+
+@pytest.mark.postgres_only
+@without_bucket
+def test_the_salt_leaves_the_servers_statistics(stopped, open_store, url):
+    def statistics():
+        sql(url, "CHECKPOINT")
+        return sql(url, "SELECT pg_read_binary_file(pg_relation_filepath('pg_statistic'))")[0][0]
+
+    sql(url, "ANALYZE settings")
+    ((salt,),) = sql(url, "SELECT value FROM settings WHERE name = 'salt'")
+    assert salt.encode() in statistics()
+    with raw(url) as reader:  # it keeps the deleted statistics, but none of the store's tables
+        reader("BEGIN ISOLATION LEVEL REPEATABLE READ")
+        reader("SELECT 1")
+        store = open_store()
+        assert salt.encode() in statistics()
+    store.rekey(os.urandom(32))
+    assert salt.encode() not in statistics()
+
+
+@pytest.mark.postgres_only
+@without_bucket
+def test_a_role_that_cannot_purge_the_statistics_is_told_who_can(old_process, url, values):
+    role = f"app_{os.urandom(4).hex()}"
+    sql(url, f"CREATE ROLE {role} LOGIN PASSWORD 'dummy-secret'")
+    sql(url, f"CREATE SCHEMA {url.partition('schema=')[2]} AUTHORIZATION {role}")
+    own_url = url.replace("//ebb:", f"//{role}:")
+    with closing(Old(old_process, own_url, values)) as old:
+        old.open()
+    sql(url, "ANALYZE settings")
+    with Store(own_url) as store:
+        with pytest.raises(StorageError, match=r"key was changed.*VACUUM FULL pg_statistic"):
+            store.rekey(os.urandom(32))
+        with pytest.raises(StorageError, match="VACUUM FULL pg_statistic"):
+            store.compact()
+        sql(url, "VACUUM FULL pg_statistic")
+        store.compact()

@@ -189,3 +189,22 @@ def test_a_rekey_that_leaves_old_rows_says_that_the_new_key_holds(store, open_st
 def test_a_missing_usage_right_is_named(store, as_role, read_only):
     with pytest.raises(StorageError, match=r"permission denied for schema .*USAGE"):
         Store(as_role, read_only=read_only)
+
+
+@pytest.mark.parametrize("operation", ["rebuild", "copy"])
+def test_making_the_views_anew_writes_each_row_once(store, url, postgres, operation):
+    """The server keeps a row's versions until the commit, and walks them all at each update."""
+    with store.batch():
+        for number in range(300):
+            store.submissions.admit(f"chat {number % 100}", "go")
+    if operation == "copy":
+        store.copy(url := postgres.new_url())
+    else:
+        store.audit.rebuild()
+    store.close()
+    written = (
+        "SELECT sum(n_tup_ins), sum(n_tup_upd) FROM pg_stat_user_tables WHERE schemaname ="
+        " current_schema() AND relname IN ('conversations', 'totals', 'submissions')"
+    )
+    eventually(lambda: sql(url, written)[0][0] >= 401)
+    assert sql(url, written)[0][1] == 0

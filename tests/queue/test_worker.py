@@ -1,3 +1,4 @@
+import gc
 import signal
 import subprocess
 import threading
@@ -6,7 +7,7 @@ from datetime import timedelta
 
 import pytest
 
-from ebbstore import Conflict, InvalidInput, ReadOnly, Worker
+from ebbstore import Conflict, InvalidInput, ReadOnly, Store, Worker
 from tests.plans import Probe
 from tests.queue.steps import PATIENCE, admit, damage_events, states, together
 from tests.servers import eventually
@@ -212,3 +213,16 @@ def test_whatever_a_handler_raises_in_its_thread_fails_the_submission(store, kin
     with Worker(store, handler):
         result = store.submissions.wait(*admit(store, "chat"), 10)
     assert (result.state, result.error, result.attempts) == ("failed", kind.__name__, 1)
+
+
+def test_an_attempt_has_its_store_although_the_host_kept_only_the_worker(store, url):
+    def handler(attempt):
+        seen.append(attempt.store)
+        worker.stop()
+
+    store.submissions.admit("chat", "hello")
+    seen, worker = [], Worker(Store(url, scheduler=False), handler)
+    gc.collect()
+    worker.run()
+    with seen[0] as kept:
+        assert kept.submissions.list()[0].state == "completed"

@@ -11,5 +11,7 @@ def compact(transactions: Transactions, uploads: Uploads | None, progress: Progr
     sweeping.sweep(transactions, progress=progress)
     progress("rewriting", 0, 0)
     transactions.database.compact()
+    if transactions.database.keyring.is_keyed:  # without a key, the salt is no secret
+        transactions.database.purge_salt()
     if uploads and (pending := uploads.delete_all_garbage()):
         raise StorageError(" ".join(("The database was compacted, but not the bucket.", *pending)))

@@ -1,4 +1,4 @@
-"""Creates a store, or brings one of format 1 to the present format."""
+"""Creates a store, or brings one of an older format to the present format."""
 
 import json
 from functools import partial
@@ -8,10 +8,10 @@ from ebbstore.application.maintenance.rebuild import rebuild_views
 from ebbstore.application.old_objects import UNSEALED
 from ebbstore.application.progress import Progress, silent
 from ebbstore.domain.stream_events import StreamStarted
-from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.blobs import format1 as old_blobs
 from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.blobs import totals
+from ebbstore.infrastructure.blobs.bucket import marker
 from ebbstore.infrastructure.chunks import format1 as old_chunks
 from ebbstore.infrastructure.database import schema, settings
 from ebbstore.infrastructure.eventlog import format1 as old_log
@@ -22,8 +22,9 @@ from ebbstore.projections.view import Sql
 def migrate(sql: Sql, version: int, values: str | None = None, progress: Progress = silent) -> None:
     """One transaction, so that a kill or a full disk leaves the store as it was."""
     if version == 1:
-        logger.info("Migrating the store from format 1")
         schema.migrate(sql, version, values, partial(_carry_over, sql, progress))
+        if values:  # format 1 did not record which copy of the database is the original
+            settings.put(sql, place=marker.NOWHERE)
     else:
         schema.migrate(sql, version, values)
         (sql.keyring.unlock if version else sql.keyring.create)(sql)

@@ -32,7 +32,7 @@ def rekey(
         if old_objects.may_remain:
             raise StorageError(
                 "The bucket has objects from format 1 that could not be sealed, so the key was "
-                "not changed. Run `ebbstore verify`, or `ebbstore adopt` if this is a copy."
+                "not changed. Run `ebbstore verify`, or `ebbstore adopt` if this is the original."
             )
     keys = transactions.database.keyring
     with keys.changing:
@@ -46,3 +46,8 @@ def rekey(
         if pending:
             raise StorageError(f"The key was changed, but the old one's rows remain. {pending[0]}")
         keys.keep_only(key)
+    if key:
+        try:
+            transactions.database.purge_salt()
+        except StorageError as error:
+            raise StorageError(f"The key was changed. {error}") from None

@@ -29,7 +29,7 @@ def stats(transactions: Transactions, expiry: Expiry) -> Stats:
             value_bytes=usage.size,
             stored_bytes=usage.stored,
             spooled_bytes=totals.unfinished_bytes(sql, bucket=True),
-            pending_bytes=pending,
+            pending_bytes=pending + totals.undeleted_bytes(sql),
             chunk_bytes=chunk_bytes,
             file_bytes=sizes.total,
             unready=sum(each.unready for each in found),

@@ -13,9 +13,10 @@ from ebbstore.infrastructure.database import settings as settings_table
 from ebbstore.infrastructure.database.seam import Database
 
 NOT_ORIGINAL = (
-    "This database is a copy, or was moved or restored, so it deletes nothing from the bucket. "
-    "If it is now the original, run `ebbstore adopt`."
+    "This database may be a copy, since it was moved, restored or migrated from format 1. So it "
+    "deletes nothing from the bucket. If it is the original, run `ebbstore adopt`."
 )
+NOWHERE = "unknown"  # the original's place, until one is adopted
 _LENGTH = 64
 # Several of each kind, since a restored database knows of objects that have gone.
 _KNOWN = (

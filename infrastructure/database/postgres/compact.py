@@ -38,9 +38,19 @@ _OLDER = """
 """
 
 
+def next_transaction(session: Session) -> str:
+    ((start,),) = session.alone(_START)
+    return str(start)
+
+
+def is_clean(session: Session, table: str, start: str) -> bool:
+    """Whether a table that was just rewritten has lost the rows deleted before that transaction."""
+    return bool(scalar(session, _IS_CLEAN, (start, table)))
+
+
 def rewrite_keys(session: Session, wait: float) -> None:
     """The table of keys alone. It is tried only once no older transaction shows, as it locks."""
-    ((start,),), give_up = session.alone(_START), time.monotonic() + max(wait, _KEYS_WAIT)
+    start, give_up = next_transaction(session), time.monotonic() + max(wait, _KEYS_WAIT)
     tables = retry_on_lock_timeout(session, lambda s: s.alone(_TABLES, (s.schema, "secrets")))
     if not (tables and (index := tables[0][1])):
         raise StoreCorrupt(f"{session.name}: the table secrets has no key. Restore a backup.")
@@ -58,7 +68,7 @@ def rewrite_keys(session: Session, wait: float) -> None:
 
 
 def compact(session: Session) -> None:
-    ((start,),) = session.alone(_START)
+    start = next_transaction(session)
     give_up, clean = time.monotonic() + OLDER_WAIT, True
     tables = retry_on_lock_timeout(session, lambda s: s.alone(_TABLES, (s.schema, OWN_TABLES)))
     for table, index in tables:
@@ -89,6 +99,6 @@ def _rewrite(
     session.send("SET LOCAL enable_indexscan = off")
     session.send(f"CLUSTER {table} USING {index}", prepare=False)
     session.send(f"ALTER TABLE {table} SET WITHOUT CLUSTER", prepare=False)
-    clean = scalar(session, _IS_CLEAN, (start, f'"{session.schema}".{table}'))
+    clean = is_clean(session, f'"{session.schema}".{table}', start)
     session.all("COMMIT")
-    return bool(clean)
+    return clean

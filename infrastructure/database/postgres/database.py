@@ -16,9 +16,11 @@ import psycopg
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
 from ebbstore.domain.errors import EbbstoreError, NotFound, StorageError, StoreClosed
+from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.database import schema, settings
 from ebbstore.infrastructure.database.postgres import compact as postgres_compact
 from ebbstore.infrastructure.database.postgres import schema as postgres_schema
+from ebbstore.infrastructure.database.postgres import statistics
 from ebbstore.infrastructure.database.postgres import url as postgres_url
 from ebbstore.infrastructure.database.postgres.errors import (
     Denied,
@@ -82,6 +84,11 @@ class PostgresDatabase(Database):
             if not self._read_only:
                 with suppress(Denied, TablesInUse):  # the store works without, and is tried again
                     retry_on_lock_timeout(session, self._add_missing, wait=0)
+            if not self._read_only and self.settings.get(statistics.SETTING):
+                try:
+                    statistics.purge(session)
+                except StorageError as error:
+                    logger.warning("%s", error)
         self._pool = self._new_pool()
 
     def _connect(self) -> Session:
@@ -281,6 +288,9 @@ class PostgresDatabase(Database):
             self._lend(partial(postgres_compact.rewrite_keys, wait=_SCRUB_SECONDS if wait else 0))
         except (Denied, TablesInUse) as error:
             raise KeysRemain(f"Destroyed keys remain in the server's files. {error}") from None
+
+    def purge_salt(self) -> None:
+        self._lend(statistics.purge)
 
     def compact(self) -> None:
         self._lend(postgres_compact.compact)

@@ -2,6 +2,7 @@
 
 from ebbstore.domain.errors import StoreCorrupt, UnsupportedFormat
 from ebbstore.infrastructure.database import schema
+from ebbstore.infrastructure.database.postgres import statistics
 from ebbstore.infrastructure.database.postgres.session import Session
 from ebbstore.infrastructure.database.seam import Migrate
 from ebbstore.projections.view import scalar
@@ -63,6 +64,8 @@ def create_or_migrate(session: Session, migrate: Migrate) -> None:
     else:  # tables that an administrator made would lock the store's own role out
         owner = "set_config('role', pg_get_userbyid(relowner)::text, true)"
         session.all(f"SELECT {owner} {_RELATION}", (session.schema, "format"))
+    if version:
+        statistics.note(session, version)
     migrate(session, version)
     session.define(_TUNING)
     session.run("UPDATE format SET version = ?", (schema.current_format(),))

@@ -3,7 +3,7 @@
 from contextlib import closing
 from typing import Any
 
-from ebbstore.infrastructure.database import schema
+from ebbstore.infrastructure.database import schema, tables
 from ebbstore.infrastructure.database.sqlite.session import Session
 from ebbstore.projections.view import Sql, scalar
 
@@ -39,6 +39,13 @@ class Scratch(Session):
     def notes(self, kind: str, limit: int) -> list[Any]:
         rows = self.all("SELECT value FROM notes WHERE kind = ? LIMIT ?", (kind, limit))
         return [value for (value,) in rows]
+
+    def copy_table(self, table: str, key: tuple[str, ...], out: Sql) -> None:
+        """Replace its rows in `out`. Generated columns, which come last, are left to that."""
+        width = len(self.all("SELECT name FROM pragma_table_info(?)", (table,)))
+        tables.clear(out, table)
+        for page in tables.pages(self, table, key):
+            tables.insert(out, table, [row[:width] for row in page])
 
 
 def require_columns(sql: Sql) -> None:
