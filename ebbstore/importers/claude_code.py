@@ -22,6 +22,8 @@ from ebbstore.toolkit import clean_name
 _BOOKKEEPING = (
     *("summary", "system", "attachment", "progress", "queue-operation", "file-history-snapshot"),
     *("permission-mode", "last-prompt", "custom-title", "ai-title", "agent-name", "tag", "pr-link"),
+    *("api-request", "api-request-blob", "api-request-route", "api-request-shape", "atis-latch"),
+    *("cost-state", "mode"),
 )
 _NEVER_BOOKKEEPING = ("message", "tool", "tool_use", "tool_call", "tool_result", "tool_output")
 _COMMAND_OUTPUT = re.compile(
@@ -35,13 +37,16 @@ class ClaudeCode:
         self._messages = messages
         self._file = file
         self._turns = Turns()
-        self._has_messages = False
+        self._has_messages = self._has_tree = False
         self._doubt: tuple[str, InvalidInput] | None = None
 
     def read(self, record: Record) -> Iterable[ParsedEntry] | None:
         match record:
+            case {"role": _} if not self._may_quote(record):
+                return None
             case {"message": {"content": _} as message} if _is_message(record):
                 self._has_messages = True
+                self._has_tree |= record.keys() >= {"uuid", "parentUuid", "sessionId"}
                 entries = list(self._message(record, message))
             case {"type": "user" | "assistant" as role}:
                 raise InvalidInput(f"This {role} record has no message with content.")
@@ -50,7 +55,7 @@ class ClaudeCode:
                 entries = [ParsedEntry(False, "system", text, at, _origin(record))]
             case {"attachment": {"type": "queued_command", "prompt": _} as command}:
                 entries = list(self._queued(record, command))
-            case {"message": {"content": _}}:
+            case {"message": {"content": _}} if not self._may_quote(record):
                 return None
             case {"type": str(kind)} if kind not in _NEVER_BOOKKEEPING:
                 if kind not in _BOOKKEEPING and len(record) > 1 and not self._doubt:
@@ -65,6 +70,17 @@ class ClaudeCode:
         if self._doubt and not self._has_messages:
             self._state.place, error = self._doubt
             raise error
+
+    def _may_quote(self, record: Record) -> bool:
+        """Whether a record that looks like a message can be bookkeeping that quotes one.
+
+        Claude Code puts all that is said in the tree, and marks its bookkeeping with the session.
+        """
+        beside_tree = "sessionId" in record and record.keys().isdisjoint({"uuid", "parentUuid"})
+        kind = record.get("type")
+        if not beside_tree or not isinstance(kind, str) or foreign.names_result(kind):
+            return False
+        return kind in _BOOKKEEPING or self._has_tree
 
     def _placed(self, record: Record, entries: list[ParsedEntry]) -> list[ParsedEntry]:
         if self._turns.repeats(record, has_entries=bool(entries)):

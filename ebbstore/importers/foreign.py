@@ -46,7 +46,7 @@ def check_record(record: Record) -> None:
 
 
 def check_message(role: str, message: Record) -> None:
-    if _RESULT.fullmatch(role) or message.get("message_type") == "observation":
+    if names_result(role) or message.get("message_type") == "observation":
         raise _refusal(f"This {plain(role)} message is a tool's result in another program's form")
     for field, value in message.items():
         if value and (field in _CONTENT_FIELDS or _holds_result(field, value)):
@@ -70,7 +70,7 @@ def check_block(block: object) -> None:
     kind = block.get("type", block.get("part_kind"))
     if kind == "tool-call":
         raise _refusal("This looks like a Vercel AI SDK message")
-    is_result = kind != "function" and isinstance(kind, str) and _RESULT.fullmatch(kind)
+    is_result = kind != "function" and isinstance(kind, str) and names_result(kind)
     answered_call = block.keys() & {"name", "function"} and block.keys() & {"result", "output"}
     answers_id = block.keys() & {"call_id", "tool_call_id"} and block.keys() & {"content", "output"}
     if (
@@ -82,6 +82,10 @@ def check_block(block: object) -> None:
         raise _refusal("This message holds a tool's result in another program's form")
 
 
+def names_result(word: str) -> bool:
+    return bool(_RESULT.fullmatch(word))
+
+
 def unknown(record: object) -> InvalidInput:
     match record:
         case {"type": str(kind)}:
@@ -91,7 +95,7 @@ def unknown(record: object) -> InvalidInput:
 
 def _holds_result(field: str, value: object) -> bool:
     names_a_tool = field.lower() in ("tool", "function")
-    return bool(value and not names_a_tool and _RESULT.fullmatch(field))
+    return bool(value and not names_a_tool and names_result(field))
 
 
 def _format_of(record: Record) -> str | None:

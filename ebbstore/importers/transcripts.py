@@ -22,8 +22,8 @@ class Reader(Protocol):
 def entries(records: Iterable[object], file: Path, state: ParseState) -> Iterator[ParsedEntry]:
     messages = Messages(state)
     codex, claude_code = Codex(state, messages), ClaudeCode(state, messages, file)
-    # Claude Code is last, because it passes over the types that it does not know.
-    readers: list[Reader] = [codex, Responses(messages), Chat(state, messages), claude_code]
+    # Claude Code passes over the types that it does not know, so it follows those who know them.
+    readers: list[Reader] = [codex, Responses(messages), claude_code, Chat(state, messages)]
     for record in _unwrapped(records, state):
         yield from _read(record, readers)
     codex.finish()

@@ -15,6 +15,7 @@ from tests.importers.samples import (
     ROLLOUT,
     entries,
     lines,
+    node,
     said,
     save,
     tool_call,
@@ -23,6 +24,8 @@ from tests.importers.samples import (
 
 pytestmark = pytest.mark.sqlite_only
 HI = said("hi")
+ROOT = node(1, None, "user", "hi")
+QUOTE = {"type": "draft", "sessionId": "s1", "message": said("quoted")}
 FOREIGN = {
     "a gzip file": gzip.compress(lines(CHAT).encode()),
     "xz file": lzma.compress(lines(CHAT).encode()),
@@ -30,6 +33,11 @@ FOREIGN = {
     "line 2: .*type 'step'": [HI, {"type": "step", "text": "dropped"}, HI],
     r"type 'us\\xe9r '": [{"type": "usér ", "message": HI}],
     "type 'tool_result'": [*CLAUDE, {"type": "tool_result", "output": "dropped"}],
+    "line 1: .*type 'draft'": [QUOTE],
+    "line 2: .*type 'draft'": [{"type": "user", "sessionId": "s1", "message": HI}, QUOTE],
+    "type 'reply'": [ROOT, {**node(2, 1, "assistant", "dropped"), "type": "reply"}],
+    "type 'agent'": [ROOT, {"type": "agent", "message": said("dropped")}],
+    "type 'toolResponse'": [ROOT, {**QUOTE, "type": "toolResponse"}],
     "page of an OpenAI list": [{"object": "list", "data": [HI]}],
     "chat completion": [{"choices": [{"message": HI}]}],
     "ChatGPT": json.dumps([{"title": "t", "mapping": {}}]),
@@ -65,6 +73,14 @@ def test_another_programs_file_is_refused_by_name(store, tmp_path, name):
 def test_a_new_type_of_record_in_a_claude_code_log_is_skipped(store, tmp_path):
     log = [{"type": "mood", "sessionId": "s"}, *CLAUDE[1:]]
     assert import_file(store, save(tmp_path, log)).skipped == {"mood record": 1}
+
+
+def test_bookkeeping_that_quotes_a_message_is_skipped_and_counted(store, tmp_path):
+    blob, flat = {**QUOTE, "type": "api-request-blob"}, {"type": "echo", "sessionId": "s1", **HI}
+    log = [blob, ROOT, blob, QUOTE, flat, node(2, 1, "assistant", "Hello")]
+    skipped = import_file(store, save(tmp_path, log)).skipped
+    assert skipped == {"api-request-blob record": 2, "draft record": 1, "echo record": 1}
+    assert values(store) == ["hi", "Hello"]
 
 
 def test_every_other_key_of_a_wrapper_is_counted(store, tmp_path):
