@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ebbstore import InvalidInput, Meta
 from ebbstore.importers import foreign, saved_results
-from ebbstore.importers.claude_turns import Turns
+from ebbstore.importers.claude_turns import Forks, Turns
 from ebbstore.importers.messages import Messages, injected, meta_of
 from ebbstore.importers.parsing import Era, ParsedEntry, ParseState, Record
 from ebbstore.toolkit import clean_name
@@ -36,7 +36,7 @@ class ClaudeCode:
         self._state = state
         self._messages = messages
         self._file = file
-        self._turns = Turns()
+        self._turns, self._forks = Turns(), Forks()
         self._has_messages = self._has_tree = False
         self._doubt: tuple[str, InvalidInput] | None = None
 
@@ -88,12 +88,12 @@ class ClaudeCode:
                 self._state.skip("repeated record")
             old = [entry for entry in entries if entry.era is not Era.NEW]
             return [replace(entry, era=Era.OLD, turn=self._turns.of(record)) for entry in old]
-        rewind = self._turns.add(record, is_prompt=_is_prompt(record, entries))
+        rewind, forks = self._turns.add(record, entries), self._forks.add(record, entries)
         turn = self._turns.of(record)
-        return [
-            replace(self._whole(record, entry), turn=turn, rewind=None if index else rewind)
-            for index, entry in enumerate(entries)
-        ]
+        entries = [replace(self._whole(record, entry), turn=turn) for entry in entries]
+        if rewind or forks:
+            entries[0] = replace(entries[0], rewind=rewind, false_rewind=not rewind)
+        return entries
 
     def _message(self, record: Record, message: Record) -> Iterator[ParsedEntry]:
         role = message.get("role") or record.get("type")
@@ -127,16 +127,6 @@ class ClaudeCode:
 def _is_message(record: Record) -> bool:
     kind = record.get("type") or record["message"].get("role")
     return isinstance(kind, str) and kind.lower() in ("user", "assistant", "system")
-
-
-def _is_prompt(record: Record, entries: list[ParsedEntry]) -> bool:
-    """Only a prompt can rewind. Parallel tool calls fork the tree too, but within a turn."""
-    if not entries or record.get("isSidechain") or "message" not in record:
-        return False
-    first = entries[0].value
-    if isinstance(first, str) and first.startswith("[Request interrupted by user"):
-        return False
-    return all(not entry.is_output and entry.name == "user" for entry in entries)
 
 
 def _injected(record: Record) -> str | None:

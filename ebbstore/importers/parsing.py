@@ -56,6 +56,7 @@ class ParsedEntry:
     meta: Meta | None
     turn: int | None = None
     rewind: Rewind | None = None
+    false_rewind: bool = False  # 0.2.0 retracted entries here
     era: Era = Era.ALL
     former: "ParsedEntry | None" = None  # as 0.1.0 stored it, if that differs
     hidden: bool = False
