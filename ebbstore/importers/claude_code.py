@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ebbstore import InvalidInput, Meta
 from ebbstore.importers import foreign, saved_results
-from ebbstore.importers.claude_turns import Turns
+from ebbstore.importers.claude_turns import Forks, Turns
 from ebbstore.importers.messages import Messages, injected, meta_of
 from ebbstore.importers.parsing import Era, ParsedEntry, ParseState, Record
 from ebbstore.toolkit import clean_name
@@ -22,6 +22,8 @@ from ebbstore.toolkit import clean_name
 _BOOKKEEPING = (
     *("summary", "system", "attachment", "progress", "queue-operation", "file-history-snapshot"),
     *("permission-mode", "last-prompt", "custom-title", "ai-title", "agent-name", "tag", "pr-link"),
+    *("api-request", "api-request-blob", "api-request-route", "api-request-shape", "atis-latch"),
+    *("cost-state", "mode"),
 )
 _NEVER_BOOKKEEPING = ("message", "tool", "tool_use", "tool_call", "tool_result", "tool_output")
 _COMMAND_OUTPUT = re.compile(
@@ -34,14 +36,17 @@ class ClaudeCode:
         self._state = state
         self._messages = messages
         self._file = file
-        self._turns = Turns()
-        self._has_messages = False
+        self._turns, self._forks = Turns(), Forks()
+        self._has_messages = self._has_tree = False
         self._doubt: tuple[str, InvalidInput] | None = None
 
     def read(self, record: Record) -> Iterable[ParsedEntry] | None:
         match record:
+            case {"role": _} if not self._may_quote(record):
+                return None
             case {"message": {"content": _} as message} if _is_message(record):
                 self._has_messages = True
+                self._has_tree |= record.keys() >= {"uuid", "parentUuid", "sessionId"}
                 entries = list(self._message(record, message))
             case {"type": "user" | "assistant" as role}:
                 raise InvalidInput(f"This {role} record has no message with content.")
@@ -50,7 +55,7 @@ class ClaudeCode:
                 entries = [ParsedEntry(False, "system", text, at, _origin(record))]
             case {"attachment": {"type": "queued_command", "prompt": _} as command}:
                 entries = list(self._queued(record, command))
-            case {"message": {"content": _}}:
+            case {"message": {"content": _}} if not self._may_quote(record):
                 return None
             case {"type": str(kind)} if kind not in _NEVER_BOOKKEEPING:
                 if kind not in _BOOKKEEPING and len(record) > 1 and not self._doubt:
@@ -66,18 +71,29 @@ class ClaudeCode:
             self._state.place, error = self._doubt
             raise error
 
+    def _may_quote(self, record: Record) -> bool:
+        """Whether a record that looks like a message can be bookkeeping that quotes one.
+
+        Claude Code puts all that is said in the tree, and marks its bookkeeping with the session.
+        """
+        beside_tree = "sessionId" in record and record.keys().isdisjoint({"uuid", "parentUuid"})
+        kind = record.get("type")
+        if not beside_tree or not isinstance(kind, str) or foreign.names_result(kind):
+            return False
+        return kind in _BOOKKEEPING or self._has_tree
+
     def _placed(self, record: Record, entries: list[ParsedEntry]) -> list[ParsedEntry]:
         if self._turns.repeats(record, has_entries=bool(entries)):
             if entries:
                 self._state.skip("repeated record")
             old = [entry for entry in entries if entry.era is not Era.NEW]
             return [replace(entry, era=Era.OLD, turn=self._turns.of(record)) for entry in old]
-        rewind = self._turns.add(record, is_prompt=_is_prompt(record, entries))
+        rewind, forks = self._turns.add(record, entries), self._forks.add(record, entries)
         turn = self._turns.of(record)
-        return [
-            replace(self._whole(record, entry), turn=turn, rewind=None if index else rewind)
-            for index, entry in enumerate(entries)
-        ]
+        entries = [replace(self._whole(record, entry), turn=turn) for entry in entries]
+        if rewind or forks:
+            entries[0] = replace(entries[0], rewind=rewind, false_rewind=not rewind)
+        return entries
 
     def _message(self, record: Record, message: Record) -> Iterator[ParsedEntry]:
         role = message.get("role") or record.get("type")
@@ -111,16 +127,6 @@ class ClaudeCode:
 def _is_message(record: Record) -> bool:
     kind = record.get("type") or record["message"].get("role")
     return isinstance(kind, str) and kind.lower() in ("user", "assistant", "system")
-
-
-def _is_prompt(record: Record, entries: list[ParsedEntry]) -> bool:
-    """Only a prompt can rewind. Parallel tool calls fork the tree too, but within a turn."""
-    if not entries or record.get("isSidechain") or "message" not in record:
-        return False
-    first = entries[0].value
-    if isinstance(first, str) and first.startswith("[Request interrupted by user"):
-        return False
-    return all(not entry.is_output and entry.name == "user" for entry in entries)
 
 
 def _injected(record: Record) -> str | None:
