@@ -88,7 +88,8 @@ def _lines(
     for found in chosen:
         conversations += 1
         names = "id", "owner", "title", "meta", "started_at", "active_at", "holds", "erase_at"
-        yield {"type": "conversation"} | {name: getattr(found, name) for name in names}
+        fields = {name: getattr(found, name) for name in (*names, "retained")}
+        yield {"type": "conversation"} | fields
         for page in contents.everything(store, found.id):
             files = store.values.open_many(r for entry in page for r in entry.refs if r.truncated)
             for entry in page:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ebbstore import InvalidInput, Meta
 from ebbstore.importers import foreign, saved_results
-from ebbstore.importers.claude_turns import Forks, Turns
+from ebbstore.importers.claude_turns import Turns
 from ebbstore.importers.messages import Messages, injected, meta_of
 from ebbstore.importers.parsing import Era, ParsedEntry, ParseState, Record
 from ebbstore.toolkit import clean_name
@@ -36,7 +36,7 @@ class ClaudeCode:
         self._state = state
         self._messages = messages
         self._file = file
-        self._turns, self._forks = Turns(), Forks()
+        self._turns = Turns()
         self._has_messages = self._has_tree = False
         self._doubt: tuple[str, InvalidInput] | None = None
 
@@ -88,11 +88,11 @@ class ClaudeCode:
                 self._state.skip("repeated record")
             old = [entry for entry in entries if entry.era is not Era.NEW]
             return [replace(entry, era=Era.OLD, turn=self._turns.of(record)) for entry in old]
-        rewind, forks = self._turns.add(record, entries), self._forks.add(record, entries)
+        rewind = self._turns.add(record, entries)
         turn = self._turns.of(record)
         entries = [replace(self._whole(record, entry), turn=turn) for entry in entries]
-        if rewind or forks:
-            entries[0] = replace(entries[0], rewind=rewind, false_rewind=not rewind)
+        if rewind:
+            entries[0] = replace(entries[0], rewind=rewind)
         return entries
 
     def _message(self, record: Record, message: Record) -> Iterator[ParsedEntry]:

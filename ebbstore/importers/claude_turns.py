@@ -11,11 +11,10 @@ from ebbstore.importers.parsing import ParsedEntry, Record, Rewind
 from ebbstore.toolkit import clean_name
 
 _START = 0
-_INTERRUPTION = "[Request interrupted by user"
 # The program's own tags have a hyphen. A command for the model begins with <command-message>.
 _NOT_A_PROMPT = re.compile(
     r"\s*<(?!command-message>)[a-z]+-[a-z-]+[ >].*>\s*\Z"
-    rf"|{re.escape(_INTERRUPTION)}|Stop hook feedback:|This session is being continued from",
+    r"|\[Request interrupted by user|Stop hook feedback:|This session is being continued from",
     re.DOTALL,
 )
 _CAVEAT = ("Caveat:", "<local-command-caveat>")
@@ -110,56 +109,26 @@ class Turns:
         return Rewind(tuple(left), tuple(resumed)) if left or resumed else None
 
 
-class Forks:
-    """Finds where an import by 0.2.0 rewound: at each fork that led to a user's record."""
-
-    def __init__(self) -> None:
-        self._turns: dict[str, int] = {}
-        self._sessions: set[str] = set()
-        self._present = _START
-
-    def add(self, record: Record, entries: list[ParsedEntry]) -> bool:
-        turn, forks = self._turns.get(_text(record, "parentUuid"), self._present), False
-        if _is_users(record, entries) and not _begins(entries, _INTERRUPTION):
-            forks = turn != self._present
-            if (session := _text(record, "sessionId")) and record.get("parentUuid", "") is None:
-                forks = session in self._sessions
-                self._sessions.add(session)
-            turn = self._present = self._present + 1
-        if uuid := _text(record, "uuid"):
-            self._turns[uuid] = turn
-        return forks
-
-
-def _is_users(record: Record, entries: list[ParsedEntry]) -> bool:
-    if not entries or record.get("isSidechain") or "message" not in record:
-        return False
-    return all(not entry.is_output and entry.name == "user" for entry in entries)
-
-
 def _is_prompt(record: Record, entries: list[ParsedEntry]) -> bool:
     """Whether the user sent this to the model."""
     match record:
         case {"origin": {"kind": kind}} if kind != "human":
             return False
-    return _is_users(record, entries) and not all(
+    if record.get("isSidechain") or "message" not in record:
+        return False
+    return all(not entry.is_output and entry.name == "user" for entry in entries) and not all(
         isinstance(entry.value, str) and _NOT_A_PROMPT.match(entry.value) for entry in entries
     )
 
 
 def _is_caveat(record: Record, entries: list[ParsedEntry]) -> bool:
-    return bool(record.get("isMeta")) and _begins(entries, *_CAVEAT)
+    first = entries[0].value if entries and record.get("isMeta") else None
+    return isinstance(first, str) and first.startswith(_CAVEAT)
 
 
 def _is_compaction(record: Record) -> bool:
     marked = record.get("subtype") == "compact_boundary" or record.get("isCompactSummary") is True
     return marked and not record.get("isSidechain")
-
-
-def _begins(entries: list[ParsedEntry], *starts: str) -> bool:
-    return any(
-        isinstance(each.value, str) and each.value.startswith(starts) for each in entries[:1]
-    )
 
 
 def _text(record: Record, field: str) -> str:

@@ -73,6 +73,8 @@ class Export:
             self._state.skip("legal hold")
         if record.get("erase_at"):
             self._state.skip("deadline of a conversation")
+        elif record.get("retained") is True:
+            self._state.never_erased.add(name)
         return name
 
     def _entry(self, record: Record) -> Iterator[ParsedEntry]:

@@ -52,7 +52,6 @@ class ImportReport:
     skipped: dict[str, int]
     retracted: int = 0
     damaged_lines: tuple[int, ...] = ()
-    restored: int = 0
 
 
 def import_file(
@@ -71,8 +70,8 @@ def import_file(
     `skip_damaged` passes over the lines of JSON Lines that are not JSON, and reports them.
 
     A JSON file holds one conversation, in UTF-8 or UTF-16. An unfinished last line is skipped, and
-    a later import adds it. What an earlier import retracted is restored, unless the log still has
-    it rewound. The keys of imported entries begin with `import:`.
+    a later import adds it. If a grown log returns to a turn that an earlier import retracted,
+    `restore` that yourself. The keys of imported entries begin with `import:`.
     """
     if not isinstance(store, Store):
         raise wrong_type("store", "a Store", store)
@@ -106,10 +105,9 @@ class _Import:
         self._already = self._done = self._total = 0
         self._has_sessions = False
         # The ids in each turn, for rewinds. A file that has turns holds one conversation.
-        self._turns: defaultdict[int, list[str]] = defaultdict(list)
-        self._wrongly_hidden: dict[str, list[str]] = {}
+        self._stored: dict[int, list[str]] = {}
+        self._written: defaultdict[int, list[str]] = defaultdict(list)
         self._retracted: set[str] = set()
-        self._restored: set[str] = set()
 
     def read(self, file: Path, name: str | None, skip_damaged: bool) -> None:
         with closing(self._entries(file, name, skip_damaged)) as entries:
@@ -120,8 +118,7 @@ class _Import:
                     pickle.dump(new, self._spool)
                     self._new[conversation] += 1
                 self._already += stored.count
-                self._turns.update(stored.ids_by_turn())
-                self._wrongly_hidden[conversation] = stored.wrongly_hidden()
+                self._stored = stored.ids_by_turn
                 self._plan_details(conversation, is_first=not stored.count)
 
     def _plan_details(self, conversation: str, *, is_first: bool) -> None:
@@ -146,7 +143,8 @@ class _Import:
                 # First, so that no crash leaves entries which erasing their owner would miss.
                 if conversation in self._details:
                     self._store.conversations.update(conversation, **self._details[conversation])
-                self._restore(conversation, self._wrongly_hidden[conversation])
+                    if conversation in self._state.never_erased:
+                        self._store.conversations.retain(conversation, None)
                 while self._done < end:
                     self._write_batch(conversation, min(end, self._done + _BATCH_ENTRIES))
                     self._progress("writing", self._done, self._total)
@@ -168,7 +166,6 @@ class _Import:
             skipped=dict(sorted(self._state.skipped.items())),
             retracted=len(self._retracted),
             damaged_lines=tuple(self._state.damaged_lines),
-            restored=len(self._restored),
         )
 
     def failure(self, file: Path, error: EbbstoreError | OSError) -> EbbstoreError:
@@ -224,7 +221,7 @@ class _Import:
                 key, entry = self._take()
                 id = self._add(conversation, key, entry)
                 if entry.turn is not None:
-                    self._turns[entry.turn].append(id)
+                    self._written[entry.turn].append(id)
                 if entry.rewind:
                     self._rewind(conversation, entry.rewind)
                 if entry.hidden:
@@ -247,17 +244,14 @@ class _Import:
 
     def _rewind(self, conversation: str, rewind: Rewind) -> None:
         """It commits with its entry, so it happens once, and a later `restore` stands."""
-        if left := _ids(self._turns, rewind.retracts):
+        left = _ids(self._stored, rewind.retracts) + _ids(self._written, rewind.retracts)
+        if left:
             self._store.conversations.retract(conversation, *left)
+        # Not those of an earlier import, which the app may have retracted for its own reasons.
+        if resumed := _ids(self._written, rewind.restores):
+            self._store.conversations.restore(conversation, *resumed)
         self._retracted.update(left)
-        self._restored.difference_update(left)
-        self._restore(conversation, _ids(self._turns, rewind.restores))
-
-    def _restore(self, conversation: str, ids: list[str]) -> None:
-        if ids:
-            self._store.conversations.restore(conversation, *ids)
-        self._restored.update(set(ids) - self._retracted)
-        self._retracted.difference_update(ids)
+        self._retracted.difference_update(resumed)
 
     def _take(self) -> tuple[str, ParsedEntry]:
         new: NewEntry = pickle.load(self._spool)

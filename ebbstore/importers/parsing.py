@@ -56,7 +56,6 @@ class ParsedEntry:
     meta: Meta | None
     turn: int | None = None
     rewind: Rewind | None = None
-    false_rewind: bool = False  # 0.2.0 retracted entries here
     era: Era = Era.ALL
     former: "ParsedEntry | None" = None  # as 0.1.0 stored it, if that differs
     hidden: bool = False
@@ -80,6 +79,7 @@ class ParseState:
     skipped: Counter[str] = field(default_factory=Counter)
     damaged_lines: list[int] = field(default_factory=list)
     details: dict[str, Record] = field(default_factory=dict)  # owner, title and meta, by name
+    never_erased: set[str] = field(default_factory=set)  # those that the source was told to keep
 
     def skip(self, what: str, word: str | None = None) -> None:
         self.skipped[what if word is None else f"{plain(word)} {what}"] += 1

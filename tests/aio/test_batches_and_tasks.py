@@ -69,9 +69,11 @@ async def test_a_task_that_outlives_the_block_goes_on_by_itself_and_in_order(ast
         await say(astore, b"inside")
         inside.set()
         await ending.wait()
-        await say(astore, "after")
+        with nullcontext() if commits else pytest.raises(Conflict):
+            await say(astore, "after")
         await astore.conversations.erase("other")
 
+    await astore.conversations.update("other")
     with suppress(Abandon):
         async with astore.batch():
             task = asyncio.create_task(child())
@@ -79,7 +81,7 @@ async def test_a_task_that_outlives_the_block_goes_on_by_itself_and_in_order(ast
             ending.set()
             leave(commits)
     await task
-    assert await said(astore) == ([b"inside", "after"] if commits else ["after"])
+    assert await said(astore) == ([b"inside", "after"] if commits else [])
 
 
 async def test_a_write_under_way_at_the_end_shares_the_batchs_fate(astore, url, commits):

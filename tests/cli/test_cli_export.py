@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import pytest
 
-from ebbstore import Attachment, Conflict, InvalidInput, Store
+from ebbstore import Attachment, Conflict, InvalidInput, Retention, Store
 from ebbstore.importers import import_file
 
 LONG = timedelta(days=99)
@@ -149,3 +149,13 @@ def test_a_large_attachment_is_never_whole_in_memory(store, other, export):
     finally:
         tracemalloc.stop()
     assert other.conversations.timeline("c")[1].ref.size == 48 * 2**20
+
+
+def test_never_to_erase_survives_an_export_and_an_import(store, export, tmp_path):
+    for name in ("kept", "ordinary"):
+        store.conversations.update(name, owner="ada")
+        store.messages.append(name, "user", "hello")
+    store.conversations.retain("kept", None)
+    with Store(tmp_path / "other.db", retention=Retention(conversations=LONG)) as other:
+        import_file(other, export("--owner", "ada"))
+        assert [bool(each.erase_at) for each in other.conversations.list()] == [False, True]

@@ -1,11 +1,9 @@
 """Which branches of a Claude Code log are rewinds, and what a later import does about them."""
 
-from datetime import datetime
-
 import pytest
 
 from ebbstore.importers import import_file
-from tests.importers.samples import TREE, entries, node, save, tool_result, values
+from tests.importers.samples import node, save, tool_result, values
 
 sqlite_only = pytest.mark.sqlite_only
 COMMAND = "<command-name>/model</command-name>\n  <command-args></command-args>"
@@ -98,50 +96,3 @@ def test_commands_on_one_caveat_hide_nothing_and_a_later_rewind_only_its_own(sto
     log = [*ONE_CAVEAT, node(6, 5, "user", "Burn it"), prompt(5)]
     assert import_file(store, save(tmp_path, log)).retracted == 1
     assert values(store)[1:] == [COMMAND, "Tidy the shed", "Tidied.", SHELL, "Paint it"]
-
-
-@pytest.fixture
-def wrong_import(store, clock):
-    """The ids of ONE_CAVEAT, written as 0.2.0 wrote it."""
-    ids = []
-    for place, each in enumerate(ONE_CAVEAT, 1):
-        role, meta = each["type"], {"uuid": each["uuid"]}
-        if each.get("isMeta"):
-            role, meta["injected"] = "system", "context"
-        header = {"key": f"import:{place}:2", "at": datetime.fromisoformat(each["timestamp"])}
-        text = each["message"]["content"]
-        ids.append(store.messages.append("log", role, text, meta=meta, **header).id)
-    store.conversations.retract("log", *ids[1:4])
-    clock.advance(seconds=1)
-    return ids
-
-
-def test_importing_again_restores_what_a_false_rewind_hid(store, wrong_import, tmp_path):
-    store.conversations.retract("log", wrong_import[0])
-    report = import_file(store, save(tmp_path, ONE_CAVEAT))
-    assert (report.already, report.restored) == (5, 3)
-    assert values(store) == [COMMAND, "Tidy the shed", "Tidied.", SHELL]
-    store.messages.append("log", "user", "The app went on")
-    store.conversations.retract("log", wrong_import[2])
-    events = store.stats().events
-    assert import_file(store, save(tmp_path, ONE_CAVEAT)).restored == 0
-    assert store.stats().events == events
-
-
-@sqlite_only
-def test_what_the_app_retracts_right_after_a_branch_stays_hidden(store, tmp_path):
-    import_file(store, log := save(tmp_path, ONE_CAVEAT))
-    store.conversations.retract("log", *(entry.id for entry in entries(store)[1:4]))
-    assert import_file(store, log).restored == 0
-    assert values(store)[1:] == [SHELL]
-
-
-@sqlite_only
-def test_a_grown_log_that_returns_restores_all_but_what_the_app_retracted(store, tmp_path):
-    import_file(store, save(tmp_path, TREE[:5]))
-    store.conversations.retract("log", entries(store)[3].id)
-    import_file(store, save(tmp_path, TREE))
-    assert import_file(store, save(tmp_path, TREE[:5])).restored == 0
-    report = import_file(store, save(tmp_path, [*TREE, node(8, 5, "user", "Use a lighter")]))
-    assert (report.retracted, report.restored) == (2, 2)
-    assert values(store)[2:] == ["Burn it", "no matches", "Use a lighter"]
