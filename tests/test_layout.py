@@ -61,8 +61,8 @@ def test_no_import_cycle_remains_even_under_type_checking():
 
 def test_no_use_case_is_given_the_whole_engine():
     graph = grimp.build_graph("ebbstore", cache_dir=None)
-    users = graph.find_modules_that_directly_import("ebbstore.application.bootstrap")
-    assert users == {"ebbstore.api.runtime", "ebbstore.api.store"}
+    users = graph.find_modules_that_directly_import("ebbstore.application.engine")
+    assert users == {"ebbstore.application.runtime", "ebbstore.api.store"}
 
 
 def test_the_wheel_lists_every_package():

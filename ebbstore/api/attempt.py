@@ -7,16 +7,18 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
-from ebbstore.api import drafts
-from ebbstore.api.batch import unit
 from ebbstore.api.bridge import Blocking, Opening, blocking, finish
-from ebbstore.api.operations import Operations
-from ebbstore.api.runtime import Runtime
-from ebbstore.api.steps import Steps
 from ebbstore.api.stream_writer import AsyncStreamWriter, StreamWriter, start
-from ebbstore.api.units import Unit
-from ebbstore.application import conversations, runs, submissions
-from ebbstore.application.entries import Draft
+from ebbstore.application.conversations import changes
+from ebbstore.application.queue import submissions
+from ebbstore.application.runs import commands
+from ebbstore.application.runs.operations import Operations
+from ebbstore.application.runs.steps import Steps
+from ebbstore.application.runtime import Runtime
+from ebbstore.application.writing import drafts
+from ebbstore.application.writing.batches import unit
+from ebbstore.application.writing.entries import Draft
+from ebbstore.application.writing.units import Unit
 from ebbstore.domain import checks, submission
 from ebbstore.domain.errors import LeaseLost, LimitExceeded, SignalTimeout
 from ebbstore.domain.output import OutputRecorded
@@ -92,7 +94,9 @@ class AsyncAttempt:
             trace = await self._traceback(work, error)
 
             def fail(tx: Transaction, owned: submission.Submission) -> None:
-                owned.fail(tx.now, text, trace and runs.add_hidden(tx, trace, limits).origin.ref)
+                owned.fail(
+                    tx.now, text, trace and commands.add_hidden(tx, trace, limits).origin.ref
+                )
 
             await self._end_in(work, fail, error=text)
         self._span.error_type = "_OTHER" if isinstance(error, str) else type(error).__name__
@@ -165,10 +169,10 @@ class AsyncAttempt:
         header = drafts.header(conversation, key, None, meta)
         terms = drafts.terms(max_attempts, timeout, queue, not_before, self.submission.id)
         async with self._operations.running("child", name) as operation:
-            if child := await runtime.read(partial(runs.child, fence=fence, name=name)):
+            if child := await runtime.read(partial(commands.child, fence=fence, name=name)):
                 return child
             self._operations.work(operation)
-            spawn = partial(runs.spawn, name=name)
+            spawn = partial(commands.spawn, name=name)
             return await drafts.submission(
                 runtime, header, message, attachments, terms, fence, spawn
             )
@@ -225,7 +229,7 @@ class AsyncAttempt:
         self._writer = await start(self._runtime, name, meta, self._fence, self._follows)
         return self._writer
 
-    async def _wait(self, wait: Wait) -> runs.Answer:
+    async def _wait(self, wait: Wait) -> commands.Answer:
         answer = await self._steps.wait(wait)
         self._has_waited = True
         return answer
@@ -234,7 +238,7 @@ class AsyncAttempt:
         if self._ended:
             raise LeaseLost(f"Attempt {self.number} has ended, and cannot wait.")
         async with Unit(self._runtime) as work:
-            await self._end_in(work, partial(runs.suspend, waits=waits))
+            await self._end_in(work, partial(commands.suspend, waits=waits))
         self._span.end("waiting")
 
     def _must_stop(self) -> bool:
@@ -267,7 +271,7 @@ class AsyncAttempt:
     async def _show(self, ids: tuple[str, ...], *, visible: bool) -> None:
         name, fence = self.submission.conversation, self._fence
         async with unit(self._runtime) as work:
-            await work.run(lambda tx: conversations.show(tx, name, ids, fence, visible=visible))
+            await work.run(lambda tx: changes.show(tx, name, ids, fence, visible=visible))
 
     def _renewal(self, tx: Transaction) -> submission.Submission:
         return submissions.change(

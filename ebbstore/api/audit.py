@@ -5,11 +5,12 @@ from functools import partial
 from typing import TypeVar
 
 from ebbstore.api.bridge import Blocking, Feed, Section, blocking, blocking_feed
-from ebbstore.api.runtime import Runtime
-from ebbstore.application.maintenance import history, verify
-from ebbstore.application.maintenance.past_states import PastStates
+from ebbstore.application.maintenance import verify
 from ebbstore.application.maintenance.rebuild import rebuild_views
 from ebbstore.application.progress import Access, Progress, guarded, silent
+from ebbstore.application.reading import replay
+from ebbstore.application.reading.past_states import PastStates
+from ebbstore.application.runtime import Runtime
 from ebbstore.domain import checks
 from ebbstore.domain.records import ConversationState, LogEntry, Verification
 from ebbstore.infrastructure.eventlog.log import Logged, last_position
@@ -23,7 +24,7 @@ def _after(after: int | LogEntry | None) -> int | LogEntry:
 
 
 class _Past(Feed[LogEntry]):
-    def __init__(self, runtime: Runtime, replay: history.Replay) -> None:
+    def __init__(self, runtime: Runtime, replay: replay.Replay) -> None:
         self._runtime = runtime
         self._replay = replay
 
@@ -32,7 +33,7 @@ class _Past(Feed[LogEntry]):
         if not rows:
             return None
         self._replay.after = rows[-1].position
-        return map(history.log_entry, rows)
+        return map(replay.log_entry, rows)
 
 
 class LiveLog(Feed[T]):
@@ -46,7 +47,7 @@ class LiveLog(Feed[T]):
         convert: Callable[[Logged], T],
     ) -> None:
         self._runtime = runtime
-        self._tail = Tail(runtime.transactions, partial(history.resume, after=after), topics)
+        self._tail = Tail(runtime.transactions, partial(replay.resume, after=after), topics)
         self._convert = convert
 
     async def next_page(self) -> Iterator[T] | None:
@@ -78,12 +79,12 @@ class AsyncAudit(Section):
     ) -> Feed[LogEntry]:
         """The events after position `after`, up to and with `until`. Loads no sidecar."""
         name = checks.optional_name(conversation, "conversation")
-        replay = history.Replay(name, _after(after), checks.last_position(until, "until"))
+        replay = replay.Replay(name, _after(after), checks.last_position(until, "until"))
         return _Past(self._runtime, replay)
 
     def follow(self, *, after: int | LogEntry | None = None) -> LiveLog[LogEntry]:
         """Like `replay`, and then live, until the store is closed."""
-        return LiveLog(self._runtime, _after(after), (), history.log_entry)
+        return LiveLog(self._runtime, _after(after), (), replay.log_entry)
 
     async def position(self) -> int:
         """The position of the log's last event, or 0."""
@@ -93,7 +94,7 @@ class AsyncAudit(Section):
         """The first or the newest events of one entry, oldest first. Loads no sidecar."""
         chosen = checks.record_id(id, "entry"), checks.flag(newest, "newest")
         limit = checks.count(limit, "limit")
-        return await self._runtime.read(lambda sql: history.of_entry(sql, *chosen, limit))
+        return await self._runtime.read(lambda sql: replay.of_entry(sql, *chosen, limit))
 
     async def state_at(
         self,

@@ -7,7 +7,7 @@ from functools import wraps
 from types import TracebackType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from ebbstore.api.runtime import Runtime
+from ebbstore.application.runtime import Runtime
 from ebbstore.infrastructure.threads.signal import finish as finish
 
 P = ParamSpec("P")

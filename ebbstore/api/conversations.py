@@ -9,20 +9,13 @@ from functools import partial
 from types import EllipsisType
 from typing import Literal, TypeVar
 
-from ebbstore.api.batch import open_batch, unit
 from ebbstore.api.bridge import Blocking, Feed, Section, blocking, blocking_feed
-from ebbstore.api.runtime import Runtime
-from ebbstore.application import (
-    conversations,
-    following,
-    fork,
-    latest,
-    mapping,
-    submissions,
-    timeline,
-    turns,
-)
+from ebbstore.application.conversations import changes, fork, turns
 from ebbstore.application.progress import Access, Progress, guarded, silent
+from ebbstore.application.queue import submissions
+from ebbstore.application.reading import following, history_cache, latest, reader
+from ebbstore.application.runtime import Runtime
+from ebbstore.application.writing.batches import open_batch, unit
 from ebbstore.domain import checks, generations
 from ebbstore.domain import conversation as aggregate
 from ebbstore.domain.conversation_events import DEFAULT_HOLD
@@ -91,12 +84,12 @@ class AsyncConversations(Section):
             raise checks.wrong_type("after", "the last Conversation of the page before", after)
         limit = checks.count(limit, "limit")
         return await self._runtime.read(
-            lambda sql: conversations.listed(sql, pages.page(sql, *chosen, since, after, limit))
+            lambda sql: changes.listed(sql, pages.page(sql, *chosen, since, after, limit))
         )
 
     async def get(self, conversation: str) -> Conversation | None:
         """None before its first write, and after it is erased."""
-        return await self._runtime.read(partial(conversations.get, name=_name(conversation)))
+        return await self._runtime.read(partial(changes.get, name=_name(conversation)))
 
     async def timeline(
         self,
@@ -115,7 +108,7 @@ class AsyncConversations(Section):
         low, high = (edge.position if isinstance(edge, Entry) else edge for edge in (after, before))
         room = checks.last_position(budget, "budget")
         read = partial(
-            timeline.read,
+            reader.read,
             self._engine.values,
             self._engine.pool,
             _name(conversation),
@@ -139,7 +132,7 @@ class AsyncConversations(Section):
         """
         given = checks.several(entries, "entries", "entries or ids", checks.MAX_FETCHED)
         ids = [e.id if isinstance(e, Entry) else checks.record_id(e, "entry") for e in given]
-        return await self._read_many(mapping.fetch, conversation, ids, load)
+        return await self._read_many(history_cache.fetch, conversation, ids, load)
 
     async def latest(
         self,
@@ -172,11 +165,11 @@ class AsyncConversations(Section):
         again. Each caller gets deep copies, or with `shared` the cached objects, not to be changed.
         """
         _require_plain(function, "function")
-        read = mapping.mapped if checks.flag(shared, "shared") else mapping.copied
+        read = history_cache.mapped if checks.flag(shared, "shared") else history_cache.copied
         return await self._read_many(read, conversation, function, load)
 
     async def _read_many(
-        self, read: Callable[..., T], conversation: str, subject: object, load: mapping.Load
+        self, read: Callable[..., T], conversation: str, subject: object, load: history_cache.Load
     ) -> T:
         if load is not None:
             _require_plain(load, "load")
@@ -224,9 +217,9 @@ class AsyncConversations(Section):
         name, owner = _name(conversation), checks.name(owner, "owner")
         if open_batch(self._runtime):
             raise InvalidInput("`take` cannot be part of a batch. Call it before the block.")
-        if not await self._runtime.read(partial(conversations.is_owned, name=name, owner=owner)):
+        if not await self._runtime.read(partial(changes.is_owned, name=name, owner=owner)):
             keep_idle = self._engine.retention.conversations
-            await self._runtime.write(lambda tx: conversations.take(tx, name, owner, keep_idle))
+            await self._runtime.write(lambda tx: changes.take(tx, name, owner, keep_idle))
 
     async def retain(self, conversation: str, keep: timedelta | None) -> None:
         """Have the tick erase it once it has been idle this long, or with None never.
@@ -236,7 +229,7 @@ class AsyncConversations(Section):
         a live stream, or a child whose parent is unsettled, it is kept for that long again.
         """
         keep = None if keep is None else checks.duration(keep, "keep", zero=False)
-        await self._run(partial(conversations.retain, name=_name(conversation), keep=keep))
+        await self._run(partial(changes.retain, name=_name(conversation), keep=keep))
 
     async def rewind(self, conversation: str, *, to: str) -> None:
         """Hide a submission, all that it wrote and all later turns, and abort the unsettled.
@@ -251,12 +244,12 @@ class AsyncConversations(Section):
     async def retract(self, conversation: str, *ids: str) -> None:
         """Hide entries from the timeline. They stay in the log, and `get` still finds them."""
         name = _name(conversation)
-        await self._run(lambda tx: conversations.show(tx, name, ids, visible=False))
+        await self._run(lambda tx: changes.show(tx, name, ids, visible=False))
 
     async def restore(self, conversation: str, *ids: str) -> None:
         """Show retracted entries again, in their old places."""
         name = _name(conversation)
-        await self._run(lambda tx: conversations.show(tx, name, ids, visible=True))
+        await self._run(lambda tx: changes.show(tx, name, ids, visible=True))
 
     async def abort(self, conversation: str) -> None:
         """Abort all of the conversation's unsettled submissions."""
@@ -339,7 +332,7 @@ class AsyncConversations(Section):
         stays the erased one, so that the thread's writes raise Erased.
         """
         thread = generations.check_thread_id(thread, "thread")
-        return await self._runtime.read(partial(conversations.of_thread, thread=thread))
+        return await self._runtime.read(partial(changes.of_thread, thread=thread))
 
     async def delete_thread(self, thread: str, *, progress: Progress = silent) -> Receipt | None:
         """Erase a thread's conversation, and let the thread go on with its owner and retention.
@@ -370,7 +363,7 @@ class AsyncConversations(Section):
         self, conversation: str, command: Callable[[aggregate.Conversation, datetime, str], None]
     ) -> None:
         name, keep_idle = _name(conversation), self._engine.retention.conversations
-        await self._run(lambda tx: conversations.change(tx, name, command, keep_idle))
+        await self._run(lambda tx: changes.change(tx, name, command, keep_idle))
 
     async def _run(self, command: Command[object]) -> None:
         async with unit(self._runtime) as work:

@@ -2,8 +2,8 @@
 
 from datetime import datetime
 
-from ebbstore.api import drafts
 from ebbstore.api.bridge import Blocking, Section, blocking
+from ebbstore.application.writing import drafts
 from ebbstore.domain import message
 from ebbstore.domain.records import Message
 from ebbstore.domain.refs import Meta, ValueInput

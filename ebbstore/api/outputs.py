@@ -2,8 +2,8 @@
 
 from datetime import datetime, timedelta
 
-from ebbstore.api import drafts
 from ebbstore.api.bridge import Blocking, Section, blocking
+from ebbstore.application.writing import drafts
 from ebbstore.domain.output import ToolOutput
 from ebbstore.domain.records import Output
 from ebbstore.domain.refs import Meta, ValueInput

@@ -9,8 +9,8 @@ from typing import Any, Self
 from eventsourcing.projection import ApplicationSubscription, Projection
 
 from ebbstore.api.bridge import BlockingContext, blocking
-from ebbstore.api.runtime import Runtime
-from ebbstore.application.read_model_marks import Marks
+from ebbstore.application.reading.read_model_marks import Marks
+from ebbstore.application.runtime import Runtime
 from ebbstore.domain import checks
 from ebbstore.domain.errors import InvalidInput, StoreClosed, WaitTimeout
 from ebbstore.domain.event import EVENT_TYPES

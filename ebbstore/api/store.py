@@ -11,21 +11,21 @@ from eventsourcing.persistence import Tracking
 from eventsourcing.projection import ApplicationSubscription, Projection
 
 from ebbstore.api.audit import AsyncAudit, Audit, LiveLog
-from ebbstore.api.batch import Batch, BlockingBatch, open_batch
 from ebbstore.api.bridge import BlockingContext, Opening, blocking, finish
 from ebbstore.api.conversations import AsyncConversations, Conversations
 from ebbstore.api.messages import AsyncMessages, Messages
 from ebbstore.api.outputs import AsyncOutputs, Outputs
 from ebbstore.api.read_models import AsyncProjectionRun, ProjectionRun, known_topics, start_run
-from ebbstore.api.runtime import AsyncRuntime, Runtime
 from ebbstore.api.streams import AsyncStreams, Streams
 from ebbstore.api.submissions import AsyncSubmissions, Submissions
 from ebbstore.api.values import AsyncValues, Values
-from ebbstore.application.bootstrap import Engine, backup_draft, draft
+from ebbstore.application.engine import Engine, backup_draft, draft
 from ebbstore.application.maintenance.compact import compact
 from ebbstore.application.maintenance.copy import copy
 from ebbstore.application.maintenance.rekey import rekey
 from ebbstore.application.progress import Access, Progress, guarded, silent
+from ebbstore.application.runtime import AsyncRuntime, Runtime
+from ebbstore.application.writing.batches import Batch, BlockingBatch, open_batch
 from ebbstore.domain import checks
 from ebbstore.domain.errors import InvalidInput
 from ebbstore.domain.event import Event

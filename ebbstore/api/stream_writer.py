@@ -4,11 +4,11 @@ import asyncio
 from functools import partial
 from typing import Any, Self
 
-from ebbstore.api import drafts
 from ebbstore.api.bridge import BlockingContext, blocking, finish
-from ebbstore.api.runtime import Runtime
-from ebbstore.api.units import Unit
-from ebbstore.application import entries, stream_pages, streams
+from ebbstore.application.runtime import Runtime
+from ebbstore.application.streams import chunk_pages, lifecycle
+from ebbstore.application.writing import drafts, entries
+from ebbstore.application.writing.units import Unit
 from ebbstore.domain import chunks, stream
 from ebbstore.domain.errors import EbbstoreError, Erased, StreamClosed
 from ebbstore.domain.records import Stream, StreamState
@@ -34,7 +34,7 @@ async def start(
     new = stream.Stream.create(header, engine.now(), engine.retention, follows)
     added = await runtime.write(
         runtime.adding(entries.Draft(new, (), fence)),
-        lambda _: runtime.submit(partial(streams.interrupt, id=header.id)),
+        lambda _: runtime.submit(partial(lifecycle.interrupt, id=header.id)),
     )
     return AsyncStreamWriter(runtime, added.origin)
 
@@ -91,7 +91,7 @@ class AsyncStreamWriter:
         """Awaits nothing, because inside a cancel scope every await is cancelled again."""
         self._buffer.seal(self._chunks, self._chunks.started.refusal(StreamState.INTERRUPTED))
         flush = self._buffer.take(self._chunks)
-        self._runtime.submit(flush.write, partial(streams.interrupt, id=self.id))
+        self._runtime.submit(flush.write, partial(lifecycle.interrupt, id=self.id))
 
     async def _leave(self, error: BaseException | None) -> None:
         if error is None:
@@ -124,7 +124,7 @@ class AsyncStreamWriter:
         async with Unit(self._runtime) as work:
             await self._seal(work, StreamState.COMPLETED if error is None else StreamState.FAILED)
             kept = await self._message(work, message)
-            ended = await self._runtime.write(lambda tx: streams.end(tx, started, kept, error))
+            ended = await self._runtime.write(lambda tx: lifecycle.end(tx, started, kept, error))
         return ended.record()
 
     async def _follow_attempt(
@@ -137,11 +137,11 @@ class AsyncStreamWriter:
         except (StreamClosed, Erased):
             if interrupt or error is not None:
                 return None
-            return lambda tx: streams.require_stored(tx, started, self._chunks.seq)
+            return lambda tx: lifecycle.require_stored(tx, started, self._chunks.seq)
         if interrupt:
             return None
         kept = await self._message(work)
-        return lambda tx: streams.end_if_live(tx, started, kept, error)
+        return lambda tx: lifecycle.end_if_live(tx, started, kept, error)
 
     async def _seal(self, work: Unit, state: StreamState, lost: bool = False) -> None:
         """Refuse further chunks, unless the unit fails, and flush those that there are."""
@@ -158,7 +158,7 @@ class AsyncStreamWriter:
 
     async def _message(self, work: Unit, given: object = None) -> Prepared:
         if given is None:
-            text = stream_pages.text(
+            text = chunk_pages.text(
                 self._runtime.transactions, self._chunks.started, self._chunks.seq
             )
             message = await work.off_loop(partial(work.staging.add_pieces, Measure("text"), text))

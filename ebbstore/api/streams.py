@@ -5,9 +5,10 @@ from itertools import count
 
 from ebbstore.api import stream_writer
 from ebbstore.api.bridge import Blocking, Feed, Opening, Section, blocking, drain, finish
-from ebbstore.api.runtime import Runtime
 from ebbstore.api.stream_writer import AsyncStreamWriter, StreamWriter
-from ebbstore.application import records, stream_pages
+from ebbstore.application.reading import records
+from ebbstore.application.runtime import Runtime
+from ebbstore.application.streams import chunk_pages
 from ebbstore.domain import checks
 from ebbstore.domain.chunks import decode
 from ebbstore.domain.records import Chunk, Stream, StreamBroken, StreamState
@@ -35,9 +36,9 @@ class ChunkFeed(Feed[Chunk]):
 
         def read(sql: Sql) -> tuple[StreamStarted, Stream]:
             stream = Repository(sql).entry(self._id, "stream")
-            stream_pages.require_chunks(sql, stream.origin, self._runtime.engine.now())
+            chunk_pages.require_chunks(sql, stream.origin, self._runtime.engine.now())
             (record,) = records.of_streams(sql, [stream])
-            stream_pages.require_viewed(sql, record, stream.origin.entry)
+            chunk_pages.require_viewed(sql, record, stream.origin.entry)
             return stream.origin, record
 
         self._started, stream = await self._runtime.read(read)
@@ -54,7 +55,7 @@ class ChunkFeed(Feed[Chunk]):
                 )
             first = self._seq
             chunks, (state, stored) = await runtime.read(
-                lambda sql: stream_pages.page(sql, started, first, engine.now())  # noqa: B023
+                lambda sql: chunk_pages.page(sql, started, first, engine.now())  # noqa: B023
             )
             if self._stop is not None:
                 if not chunks:  # a damaged index counted more at the start than it does now
@@ -87,9 +88,7 @@ class AsyncStreams(Section):
         """Each of these ids' record, and its stored chunks or None if they have expired."""
         given = checks.several(streams, "streams", "ids", checks.MAX_FETCHED)
         ids = [checks.record_id(id, "stream") for id in given]
-        return await self._runtime.read(
-            lambda sql: stream_pages.fetch(sql, ids, self._engine.now())
-        )
+        return await self._runtime.read(lambda sql: chunk_pages.fetch(sql, ids, self._engine.now()))
 
     async def get_many(self, ids: Iterable[str]) -> dict[str, Stream]:
         """By id, those of these streams that exist."""

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
 from functools import partial
 
-from ebbstore.api import drafts
 from ebbstore.api.attempt import AsyncAttempt, Attempt
-from ebbstore.api.batch import open_batch, unit
 from ebbstore.api.bridge import Blocking, Feed, Section, blocking, blocking_feed, finish
-from ebbstore.api.runtime import Runtime
-from ebbstore.application import records, retries, runs, submissions
 from ebbstore.application.ids import new_id
+from ebbstore.application.queue import submissions
+from ebbstore.application.reading import records
+from ebbstore.application.runs import commands, retries
+from ebbstore.application.runtime import Runtime
+from ebbstore.application.writing import drafts
+from ebbstore.application.writing.batches import open_batch, unit
 from ebbstore.domain import checks, submission
 from ebbstore.domain.entry import Header
 from ebbstore.domain.errors import InvalidInput, WaitTimeout
@@ -161,7 +163,7 @@ class AsyncSubmissions(Section):
         header = Header(new_id(), target.origin.conversation, author=(target.id, None))
         async with unit(runtime) as work:
             draft = await drafts.output_draft(work, header, or_scalar(value), name, None, "signal")
-            await work.add(draft._replace(command=runs.signal))
+            await work.add(draft._replace(command=commands.signal))
 
     async def retry(self, id: str) -> Submission:
         """The successor of a failed or aborted submission, with its message and finished steps."""

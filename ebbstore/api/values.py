@@ -16,8 +16,8 @@ from ebbstore.api.bridge import (
     drain,
     finish,
 )
-from ebbstore.api.runtime import Runtime
-from ebbstore.application import looking, value_pages, values
+from ebbstore.application.runtime import Runtime
+from ebbstore.application.values import bulk, reading, search
 from ebbstore.domain import checks
 from ebbstore.domain.errors import NotFound, ValueCorrupt
 from ebbstore.domain.match import Match
@@ -78,13 +78,13 @@ class AsyncValueFile:
 
 
 class _Each(Feed[T | Unreadable]):
-    def __init__(self, runtime: Runtime, refs: object, use: Callable[[values.Owned], T]) -> None:
+    def __init__(self, runtime: Runtime, refs: object, use: Callable[[reading.Owned], T]) -> None:
         given = checks.several(refs, "refs", "refs or ids", checks.MAX_FETCHED)
-        self._ids = list(map(values.id_of, given))
+        self._ids = list(map(reading.id_of, given))
         self._runtime, self._use, self._done = runtime, use, 0
 
     async def next_page(self) -> Iterator[T | Unreadable] | None:
-        if not (ids := self._ids[self._done : self._done + value_pages.PAGE]):
+        if not (ids := self._ids[self._done : self._done + bulk.PAGE]):
             return None
         found = await self._runtime.call(lambda: list(self._outcomes(ids)))
         self._done += len(found)
@@ -92,13 +92,13 @@ class _Each(Feed[T | Unreadable]):
 
     def _outcomes(self, ids: list[str]) -> Iterator[T | Unreadable]:
         """A page ends early once it holds as many matches as one search may give."""
-        room = looking.MAX_RESULTS
-        for resolve in value_pages.page(self._runtime.engine.values, ids):
+        room = search.MAX_RESULTS
+        for resolve in bulk.page(self._runtime.engine.values, ids):
             yield (outcome := self._outcome(resolve))
             if isinstance(outcome, list) and (room := room - len(outcome)) <= 0:
                 return
 
-    def _outcome(self, resolve: value_pages.Resolve) -> T | Unreadable:
+    def _outcome(self, resolve: bulk.Resolve) -> T | Unreadable:
         try:
             return self._use(resolve())
         except (NotFound, ValueExpired, ValueCorrupt) as error:
@@ -117,7 +117,7 @@ class AsyncValues(Section):
         offset from which to `open` and read on. Bytes that are not UTF-8 are shown as U+FFFD.
         """
         span = checks.count(start, "start", 1), checks.count(count, "count")
-        return await self._runtime.call(lambda: looking.lines(self._load(ref), *span))
+        return await self._runtime.call(lambda: search.lines(self._load(ref), *span))
 
     async def grep(self, ref: Ref | str, text: str, *, limit: int = 100) -> list[Match]:
         """The first `limit` occurrences of a literal text, several in one line too.
@@ -125,15 +125,15 @@ class AsyncValues(Section):
         Case counts, and matches do not overlap. An excerpt has up to 100 bytes of the line on each
         side. In JSON, the text is also found as a JSON string would escape it.
         """
-        search = looking.sought(text), checks.count(limit, "limit")
-        return await self._runtime.call(lambda: looking.grep(self._load(ref), *search))
+        search = search.sought(text), checks.count(limit, "limit")
+        return await self._runtime.call(lambda: search.grep(self._load(ref), *search))
 
     def grep_many(
         self, refs: Iterable[Ref | str], text: str, *, limit: int = 100
     ) -> Feed[list[Match] | Unreadable]:
         """For each in turn, what `grep` gives, or its NotFound, ValueExpired or ValueCorrupt."""
-        search = looking.sought(text), checks.count(limit, "limit")
-        return _Each(self._runtime, refs, lambda owned: looking.grep(owned, *search))
+        search = search.sought(text), checks.count(limit, "limit")
+        return _Each(self._runtime, refs, lambda owned: search.grep(owned, *search))
 
     def open(self, ref: Ref | str) -> Opening[AsyncValueFile]:
         """The value's bytes as a seekable file, in constant memory."""
@@ -146,11 +146,11 @@ class AsyncValues(Section):
     async def _open(self, ref: Ref | str) -> AsyncValueFile:
         return self._file(await self._runtime.call(partial(self._engine.values.resolve, ref)))
 
-    def _load(self, ref: Ref | str) -> values.Owned:
+    def _load(self, ref: Ref | str) -> reading.Owned:
         return self._engine.values.resolve(ref, load=True)
 
-    def _file(self, owned: values.Owned) -> AsyncValueFile:
-        return AsyncValueFile(self._runtime, io.BufferedReader(values.ValueFile(owned)))
+    def _file(self, owned: reading.Owned) -> AsyncValueFile:
+        return AsyncValueFile(self._runtime, io.BufferedReader(reading.ValueFile(owned)))
 
 
 class Values(Blocking[AsyncValues]):

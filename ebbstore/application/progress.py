@@ -13,7 +13,7 @@ from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
 from ebbstore.domain.errors import InvalidInput
-from ebbstore.infrastructure.database.seam import Database
+from ebbstore.infrastructure.database.interface import Database
 from ebbstore.infrastructure.threads.signal import Signal
 
 Progress: TypeAlias = Callable[[str, int, int], None]

@@ -7,9 +7,9 @@ from datetime import timedelta
 from functools import partial
 
 from ebbstore.api.attempt import AsyncAttempt, Then
-from ebbstore.api.runtime import Runtime
-from ebbstore.application import submissions
-from ebbstore.application.submissions import Claim
+from ebbstore.application.queue import submissions
+from ebbstore.application.queue.submissions import Claim
+from ebbstore.application.runtime import Runtime
 from ebbstore.domain import checks
 from ebbstore.infrastructure.commit.repository import Needs
 from ebbstore.infrastructure.commit.transaction import Transaction

@@ -7,7 +7,7 @@ from datetime import timedelta
 from functools import partial
 
 from ebbstore.api.attempt import AsyncAttempt
-from ebbstore.application.reconcile import Recovery
+from ebbstore.application.queue.recovery import Recovery
 from ebbstore.domain.errors import LeaseLost
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.commit.transactions import Transactions

@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any, Generic, Self, TypeVar, overload
 
 from ebbstore.api.attempt import AsyncAttempt, Attempt
-from ebbstore.api.batch import leave_batches
 from ebbstore.api.bridge import finish
 from ebbstore.api.store import AsyncStore, Store
 from ebbstore.api.submissions import LEASE, QUEUES
+from ebbstore.application.writing.batches import leave_batches
 from ebbstore.domain import checks
 from ebbstore.domain.errors import (
     Conflict,

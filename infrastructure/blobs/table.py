@@ -13,7 +13,7 @@ from ebbstore.domain.errors import Conflict, StoreCorrupt
 from ebbstore.domain.refs import Measure
 from ebbstore.infrastructure.blobs import parts, totals
 from ebbstore.infrastructure.blobs.parts import Part
-from ebbstore.infrastructure.database.seam import Write
+from ebbstore.infrastructure.database.interface import Write
 from ebbstore.infrastructure.encryption import AESGCM
 from ebbstore.projections import value_retention
 from ebbstore.projections.view import Sql, marks, micros, optional_moment, scalar

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.blobs import table, totals
 from ebbstore.infrastructure.database import settings
-from ebbstore.infrastructure.database.seam import Write
+from ebbstore.infrastructure.database.interface import Write
 from ebbstore.projections.view import Sql, micros, scalar
 
 # A crashed upload's objects go after this long, when no request of it can still be in flight.

@@ -12,7 +12,7 @@ from ebbstore.domain.records import StreamState
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.domain.text import to_bytes
 from ebbstore.infrastructure.chunks import segments
-from ebbstore.infrastructure.database.seam import Write
+from ebbstore.infrastructure.database.interface import Write
 from ebbstore.infrastructure.threads.loop import Loop
 from ebbstore.projections.view import Row, slices
 

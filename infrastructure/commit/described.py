@@ -8,7 +8,7 @@ from ebbstore.domain import records
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.conversation_events import ConversationPinned, ConversationUpdated
 from ebbstore.domain.errors import StoreCorrupt
-from ebbstore.infrastructure.database.seam import REBUILD_OR_RESTORE
+from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE
 from ebbstore.infrastructure.eventlog import log, mapper
 from ebbstore.projections import conversation_pages, conversations, pins
 from ebbstore.projections.view import Query, Row, Sql, slices

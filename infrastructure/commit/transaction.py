@@ -25,7 +25,7 @@ from ebbstore.domain.submission_events import (
     SubmissionSuspended,
 )
 from ebbstore.infrastructure.commit.repository import Needs, Repository
-from ebbstore.infrastructure.database.seam import Write
+from ebbstore.infrastructure.database.interface import Write
 from ebbstore.infrastructure.eventlog.head import Head
 from ebbstore.infrastructure.eventlog.recorder import EbbApplication
 from ebbstore.infrastructure.telemetry import meters

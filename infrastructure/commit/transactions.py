@@ -10,7 +10,7 @@ from ebbstore.domain.errors import ReadOnly, StoreClosed
 from ebbstore.infrastructure.commit.repository import NOTHING, Needs
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.writer import Command, Job, Writer
-from ebbstore.infrastructure.database.seam import Database, DiskFull
+from ebbstore.infrastructure.database.interface import Database, DiskFull
 from ebbstore.infrastructure.database.watcher import Watcher
 from ebbstore.infrastructure.eventlog.recorder import EbbApplication, Recorder
 from ebbstore.infrastructure.telemetry import meters

@@ -10,7 +10,7 @@ from ebbstore.domain.errors import EbbstoreError, StorageError, StoreClosed
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.commit.repository import NOTHING, Needs
 from ebbstore.infrastructure.commit.transaction import Transaction
-from ebbstore.infrastructure.database.seam import Database
+from ebbstore.infrastructure.database.interface import Database
 from ebbstore.infrastructure.threads.loop import Loop
 from ebbstore.infrastructure.threads.signal import Signal
 from ebbstore.projections.view import Sql

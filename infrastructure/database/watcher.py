@@ -15,7 +15,7 @@ from functools import partial
 from typing import TypeAlias
 
 from ebbstore.infrastructure import logger
-from ebbstore.infrastructure.database.seam import Database
+from ebbstore.infrastructure.database.interface import Database
 from ebbstore.infrastructure.threads.loop import Loop
 from ebbstore.infrastructure.threads.signal import Signal
 from ebbstore.projections.view import Sql, slices

@@ -6,8 +6,9 @@ from hashlib import sha256
 
 from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.errors import StoreCorrupt
-from ebbstore.infrastructure.eventlog import chain, keyring, pages
-from ebbstore.infrastructure.eventlog.keyring import PUBLIC, SALT, Cipher, Keyring
+from ebbstore.infrastructure.database import keyring
+from ebbstore.infrastructure.database.keyring import PUBLIC, SALT, Cipher, Keyring
+from ebbstore.infrastructure.eventlog import chain, pages
 from ebbstore.projections.view import Sql, marks
 
 _MOST_HELD = 2 * pages.PAGE_BYTES

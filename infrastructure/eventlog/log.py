@@ -14,7 +14,8 @@ from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.entry import EntryEvent
 from ebbstore.domain.errors import Conflict, StoreCorrupt
 from ebbstore.domain.event import EVENT_TYPES, Event
-from ebbstore.infrastructure.eventlog import chain, keyring, mapper, pages
+from ebbstore.infrastructure.database import keyring
+from ebbstore.infrastructure.eventlog import chain, mapper, pages
 from ebbstore.infrastructure.eventlog.chain import START, Chained, Place
 from ebbstore.infrastructure.eventlog.head import digest
 from ebbstore.projections import aggregates, timeline

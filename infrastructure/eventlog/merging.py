@@ -12,8 +12,8 @@ from typing import NamedTuple
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.database import settings
+from ebbstore.infrastructure.database.keyring import PUBLIC
 from ebbstore.infrastructure.eventlog import chain, pages
-from ebbstore.infrastructure.eventlog.keyring import PUBLIC
 from ebbstore.projections.view import Row, Sql, marks
 
 # No merge spans two of these. So what a replay in the log's order must keep unpacked fits into the

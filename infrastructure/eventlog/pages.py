@@ -14,8 +14,8 @@ from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.infrastructure.database import tables
+from ebbstore.infrastructure.database.keyring import ERASED, PUBLIC, Cipher, Keyring
 from ebbstore.infrastructure.encryption import NONCE_BYTES, decrypt, encrypt
-from ebbstore.infrastructure.eventlog.keyring import ERASED, PUBLIC, Cipher, Keyring
 from ebbstore.projections.view import Query, Row, Sql, marks, scalar, slices
 
 PAGE_BYTES = 128 * 1024  # before compression

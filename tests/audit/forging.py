@@ -1,6 +1,7 @@
 """What someone can do who has the store's files, its key and this code."""
 
-from ebbstore.infrastructure.eventlog import chain, keyring, log, pages
+from ebbstore.infrastructure.database import keyring
+from ebbstore.infrastructure.eventlog import chain, log, pages
 from ebbstore.infrastructure.eventlog.head import digest
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from ebbstore import Conflict, Erased, ReadOnly, StorageError, Store, ValueCorrupt
-from ebbstore.infrastructure.eventlog import cache
 from tests.audit.history import chat, head, shown
 from tests.support import drain, noise, sql
 

@@ -10,9 +10,10 @@ from datetime import timedelta
 import pytest
 
 from ebbstore import Store, StoreCorrupt
-from ebbstore.application import merging as schedule
-from ebbstore.infrastructure.database.seam import DiskFull
-from ebbstore.infrastructure.eventlog import cache, merging, pages
+from ebbstore.application.retention import merging as schedule
+from ebbstore.infrastructure import caches
+from ebbstore.infrastructure.database.interface import DiskFull
+from ebbstore.infrastructure.eventlog import merging, pages
 from tests.audit.history import chat, head
 from tests.servers import eventually
 from tests.support import drain, noise, python, sql
@@ -300,8 +301,8 @@ def test_the_scheduler_merges_with_nothing_due(open_store, url, clock, monkeypat
 def test_a_replay_of_many_interleaved_conversations_unpacks_each_page_once(url, monkeypatch):
     # At a sixteenth of the scale: 1,024 conversations, with a history far larger than the cache.
     monkeypatch.setattr(merging, "_EPOCH", merging._EPOCH // 16)
-    half = "ebbstore.infrastructure.eventlog.cache._HALF_BYTES"
-    monkeypatch.setattr(half, cache._HALF_BYTES // 16)
+    half = "ebbstore.infrastructure.caches._HALF_BYTES"
+    monkeypatch.setattr(half, caches._HALF_BYTES // 16)
     with Store(url, scheduler=False) as store:
         talk(store, [f"chat {n}" for n in range(64)], 64, lambda _: noise(300))
         drain(store)

@@ -92,4 +92,4 @@ def open_store(bucket, open_store):
 @pytest.fixture
 def no_rest(monkeypatch):
     """The pause after a failure runs on real time, which a test's clock cannot move."""
-    monkeypatch.setattr("ebbstore.infrastructure.blobs.bucket.seam.RETRY_SECONDS", 0)
+    monkeypatch.setattr("ebbstore.infrastructure.blobs.bucket.interface.RETRY_SECONDS", 0)

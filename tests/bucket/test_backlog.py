@@ -4,7 +4,7 @@ import pytest
 
 from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.blobs import uploads
-from ebbstore.infrastructure.database.seam import Write
+from ebbstore.infrastructure.database.interface import Write
 from tests.postgres.effort import rows_read
 from tests.support import sql
 

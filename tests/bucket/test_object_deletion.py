@@ -6,8 +6,8 @@ from datetime import timedelta
 import pytest
 
 from ebbstore import Retention, Store, ValueExpired
+from ebbstore.infrastructure.blobs.bucket.interface import BucketDown
 from ebbstore.infrastructure.blobs.bucket.objects import Objects
-from ebbstore.infrastructure.blobs.bucket.seam import BucketDown
 from tests.bucket.places import (
     MIB,
     admit,

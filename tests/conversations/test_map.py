@@ -10,7 +10,6 @@ from functools import partial
 import pytest
 
 from ebbstore import NotFound, Store
-from ebbstore.application import mapping
 from tests.support import noise
 
 BIG = noise(50_000)

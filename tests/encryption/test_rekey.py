@@ -58,7 +58,7 @@ def test_after_a_kill_exactly_one_key_opens_all_of_it(open_store, url, when):
     code = """
         import os, signal, sys
         from ebbstore import Store
-        from ebbstore.application.erasure import Erasure
+        from ebbstore.application.retention.erasure import Erasure
         url, old, new, when = sys.argv[1:]
         def die(*_, **__):
             os.kill(os.getpid(), signal.SIGKILL)

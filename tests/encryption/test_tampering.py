@@ -7,7 +7,8 @@ import pytest
 
 from ebbstore import StoreCorrupt, ValueCorrupt
 from ebbstore.infrastructure.blobs import parts
-from ebbstore.infrastructure.eventlog import keyring, pages
+from ebbstore.infrastructure.database import keyring
+from ebbstore.infrastructure.eventlog import pages
 from tests.audit.forging import events_of
 from tests.erasure.keys import key_of
 from tests.support import noise, sql

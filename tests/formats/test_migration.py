@@ -26,7 +26,6 @@ from ebbstore import (
     ValueExpired,
     WrongKey,
 )
-from ebbstore.infrastructure.blobs.bucket import seam
 from tests.erasure.search import contents
 from tests.formats import scene
 from tests.formats.conftest import Old, OldError

@@ -13,7 +13,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from ebbstore import AsyncStore
-from ebbstore.api.runtime import AsyncRuntime
+from ebbstore.application.runtime import AsyncRuntime
 from tests.integrations.turns import check_whole_and_once, finish, history, ops_agent
 
 

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 import pytest
 
 from ebbstore import AsyncStore, Store, StoreCorrupt, Worker
-from ebbstore.application import submissions
+from ebbstore.application.queue import submissions
 from tests.queue.steps import PATIENCE, admit
 
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from ebbstore import StorageError, Worker
-from ebbstore.application.reconcile import Recovery
+from ebbstore.application.queue.recovery import Recovery
 from ebbstore.worker import worker
 from tests.queue.steps import PATIENCE, admit, states
 from tests.servers import eventually

@@ -13,7 +13,6 @@ from ebbstore import (
     ValueCorrupt,
     ValueExpired,
 )
-from ebbstore.application import value_pages
 from ebbstore.infrastructure.blobs import parts
 from tests.support import drain, noise, sql
 

@@ -1,8 +1,8 @@
 """Rewrites the whole store."""
 
-from ebbstore.application import sweeping
 from ebbstore.application.progress import Progress
-from ebbstore.application.uploads import Uploads
+from ebbstore.application.values import sweeping
+from ebbstore.application.values.uploads import Uploads
 from ebbstore.domain.errors import StorageError
 from ebbstore.infrastructure.commit.transactions import Transactions
 

@@ -7,18 +7,18 @@ from ebbstore.application.maintenance.migration import migrate
 from ebbstore.application.maintenance.rebuild import rebuild_views
 from ebbstore.application.maintenance.verify import verify
 from ebbstore.application.progress import Access, Progress, guarded
-from ebbstore.application.values import Values
+from ebbstore.application.values.reading import Values
 from ebbstore.domain.errors import StorageError, ValueCorrupt, ValueMissing
 from ebbstore.infrastructure.blobs import totals
+from ebbstore.infrastructure.blobs.bucket.interface import Bucket
 from ebbstore.infrastructure.blobs.bucket.new_folder import NewFolder
 from ebbstore.infrastructure.blobs.bucket.objects import Objects
-from ebbstore.infrastructure.blobs.bucket.seam import Bucket
-from ebbstore.infrastructure.blobs.copying import Copying
 from ebbstore.infrastructure.blobs.table import Blob
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.transactions import Transactions
-from ebbstore.infrastructure.database.seam import Draft
-from ebbstore.infrastructure.eventlog import log, scrubs
+from ebbstore.infrastructure.copying import Copying
+from ebbstore.infrastructure.database.interface import Draft
+from ebbstore.infrastructure.eventlog import log, purges
 from ebbstore.projections import listings, value_retention
 from ebbstore.projections.view import Sql, micros
 
@@ -80,7 +80,7 @@ class _Filling:
         else:
             raise ValueMissing(f"The bucket has no sound copy of {lost}. Run `ebbstore verify`.")
         if self._snapshots > 1:  # a server keeps the old rows of keys that were erased in between
-            scrubs.add_whole_store(out)
+            purges.add_whole_store(out)
             blobs.drop_unowned()
         rebuild_views(out, self._progress, blobs.meet)
         blobs.finish()

@@ -5,17 +5,17 @@ from functools import partial
 from itertools import accumulate
 
 from ebbstore.application.maintenance.rebuild import rebuild_views
-from ebbstore.application.old_objects import UNSEALED
 from ebbstore.application.progress import Progress, silent
+from ebbstore.application.values.old_objects import UNSEALED
 from ebbstore.domain.stream_events import StreamStarted
-from ebbstore.infrastructure.blobs import format1 as old_blobs
 from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.blobs import totals
 from ebbstore.infrastructure.blobs.bucket import marker
-from ebbstore.infrastructure.chunks import format1 as old_chunks
 from ebbstore.infrastructure.database import schema, settings
-from ebbstore.infrastructure.eventlog import format1 as old_log
-from ebbstore.infrastructure.eventlog import log, scrubs
+from ebbstore.infrastructure.eventlog import log, purges
+from ebbstore.infrastructure.format1 import chunks as old_chunks
+from ebbstore.infrastructure.format1 import events as old_log
+from ebbstore.infrastructure.format1 import sidecars as old_blobs
 from ebbstore.projections.view import Sql
 
 
@@ -50,4 +50,4 @@ def _carry_over(sql: Sql, progress: Progress) -> None:
         progress("chunks", done, 0)
     if old_blobs.count_unsealed(sql) or blobs.garbage(sql, bucket=True, limit=1):
         settings.put(sql, **{UNSEALED: "yes"})
-    scrubs.add_whole_store(sql)
+    purges.add_whole_store(sql)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from ebbstore.application.erasure import Erasure
-from ebbstore.application.old_objects import OldObjects
 from ebbstore.application.progress import Progress, silent
+from ebbstore.application.retention.erasure import Erasure
+from ebbstore.application.values.old_objects import OldObjects
 from ebbstore.domain.errors import StorageError
 from ebbstore.infrastructure.commit.transactions import Transactions
-from ebbstore.infrastructure.eventlog import keyring, scrubs
+from ebbstore.infrastructure.database import keyring
+from ebbstore.infrastructure.eventlog import purges
 from ebbstore.projections.view import Sql
 
 
@@ -25,7 +26,7 @@ def rekey(
         done, total = 0, keyring.count(sql)
         for count in sql.keyring.rekey(sql, key):
             progress("keys", done := done + count, total)
-        scrubs.add_whole_store(sql)
+        purges.add_whole_store(sql)
 
     if old_objects and key:
         old_objects.seal_all(silent)

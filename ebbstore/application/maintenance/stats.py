@@ -3,13 +3,13 @@
 from collections import defaultdict
 from datetime import datetime
 
-from ebbstore.application.expiry import Expiry
+from ebbstore.application.retention.tick import Expiry
 from ebbstore.domain.records import QueueStats, Space, Stats
 from ebbstore.infrastructure.blobs import totals
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transactions import Transactions
-from ebbstore.infrastructure.database.seam import Sizes
+from ebbstore.infrastructure.database.interface import Sizes
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.projections import census, conversations, queue
 from ebbstore.projections.view import Sql

@@ -15,8 +15,8 @@ from ebbstore import projections
 from ebbstore.application.maintenance.problems import MAX_PROBLEMS, Problems
 from ebbstore.application.maintenance.verify_contents import Contents
 from ebbstore.application.progress import Progress
-from ebbstore.application.uploads import Uploads
-from ebbstore.application.values import Values
+from ebbstore.application.values.reading import Values
+from ebbstore.application.values.uploads import Uploads
 from ebbstore.domain import errors
 from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.entry import ValueEvent

@@ -5,10 +5,11 @@ from datetime import UTC, datetime
 from functools import partial
 from hashlib import sha256
 
-from ebbstore.application import stream_pages, value_pages
 from ebbstore.application.maintenance.problems import Problems
 from ebbstore.application.progress import Progress
-from ebbstore.application.values import Values
+from ebbstore.application.streams import chunk_pages
+from ebbstore.application.values import bulk
+from ebbstore.application.values.reading import Values
 from ebbstore.domain import errors
 from ebbstore.domain.records import StreamExpired
 from ebbstore.domain.refs import ValueExpired
@@ -40,7 +41,7 @@ class Contents:
         total = tables.count(scratch, "value_retention")
         for page in tables.pages(scratch, "value_retention", ("position", "slot")):
             firsts = self._first_owners(page)
-            ahead = value_pages.each(self._source, list(firsts.values()))
+            ahead = bulk.each(self._source, list(firsts.values()))
             for position, slot, _, fingerprint, *_, expired in page:
                 if expired:
                     self.expired += 1
@@ -66,7 +67,7 @@ class Contents:
     def _ref_id(self, position: int, slot: int) -> str:
         return self._scratch.noted("ref", f"{position} {slot}") or ""
 
-    def _check_value(self, position: int, id: str, resolve: value_pages.Resolve) -> bool:
+    def _check_value(self, position: int, id: str, resolve: bulk.Resolve) -> bool:
         try:
             owned = resolve()
             digest = sha256()
@@ -126,7 +127,7 @@ class Contents:
         seq, stored = 0, None
         while stored is None or seq < stored:
             page = self._transactions.read(
-                partial(stream_pages.page, started=started, seq=seq, now=_LONG_AGO)
+                partial(chunk_pages.page, started=started, seq=seq, now=_LONG_AGO)
             )
             seq, stored = seq + len(page.chunks), stored or page.progress.stored
 

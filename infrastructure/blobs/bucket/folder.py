@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from ebbstore.infrastructure.blobs.bucket.seam import PAGE, Bucket
+from ebbstore.infrastructure.blobs.bucket.interface import PAGE, Bucket
 from ebbstore.infrastructure.folders import sync, sync_path
 
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from hashlib import sha256
 
 from ebbstore.domain.errors import StorageError
-from ebbstore.infrastructure.blobs.bucket.seam import Bucket
+from ebbstore.infrastructure.blobs.bucket.interface import Bucket
 from ebbstore.infrastructure.database import settings as settings_table
-from ebbstore.infrastructure.database.seam import Database
+from ebbstore.infrastructure.database.interface import Database
 
 NOT_ORIGINAL = (
     "This database may be a copy, since it was moved, restored or migrated from format 1. So it "

@@ -5,10 +5,10 @@ import struct
 from collections.abc import Iterator, Sequence
 
 from ebbstore.infrastructure.blobs import parts
+from ebbstore.infrastructure.blobs.bucket.interface import Bucket
 from ebbstore.infrastructure.blobs.bucket.marker import Marker
-from ebbstore.infrastructure.blobs.bucket.seam import Bucket
 from ebbstore.infrastructure.blobs.parts import RUN, Part
-from ebbstore.infrastructure.database.seam import Database
+from ebbstore.infrastructure.database.interface import Database
 from ebbstore.projections.view import marks
 
 _ENTRY = struct.Struct("<I8s")  # in a layout: a part's stored length and its checksum

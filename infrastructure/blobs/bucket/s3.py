@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from ebbstore.domain.errors import InvalidInput
 from ebbstore.infrastructure.blobs.bucket import aws_profiles
-from ebbstore.infrastructure.blobs.bucket.seam import PAGE, Bucket
+from ebbstore.infrastructure.blobs.bucket.interface import PAGE, Bucket
 
 if TYPE_CHECKING:
     from obstore.store import S3Config, S3Store

@@ -8,8 +8,8 @@ from urllib.request import url2pathname
 from ebbstore.domain import checks
 from ebbstore.domain.errors import InvalidInput
 from ebbstore.infrastructure.blobs.bucket.folder import Folder
+from ebbstore.infrastructure.blobs.bucket.interface import Bucket
 from ebbstore.infrastructure.blobs.bucket.s3 import S3
-from ebbstore.infrastructure.blobs.bucket.seam import Bucket
 
 
 def connect(url: object) -> Bucket:

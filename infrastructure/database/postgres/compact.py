@@ -8,10 +8,10 @@ import time
 from functools import partial
 
 from ebbstore.domain.errors import StorageError, StoreCorrupt
+from ebbstore.infrastructure.database.interface import KeysRemain
 from ebbstore.infrastructure.database.postgres.dialect import OWN_TABLES
 from ebbstore.infrastructure.database.postgres.locks import POLL, processes, retry_on_lock_timeout
 from ebbstore.infrastructure.database.postgres.session import EXCLUSIVE_WAIT, Session
-from ebbstore.infrastructure.database.seam import KeysRemain
 from ebbstore.projections.view import scalar
 
 OLDER_WAIT = 12.0  # a standby reports its oldest transaction every 10 seconds

@@ -18,6 +18,7 @@ from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 from ebbstore.domain.errors import EbbstoreError, NotFound, StorageError, StoreClosed
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.database import schema, settings
+from ebbstore.infrastructure.database.interface import Database, KeysRemain, Migrate, Sizes
 from ebbstore.infrastructure.database.postgres import compact as postgres_compact
 from ebbstore.infrastructure.database.postgres import schema as postgres_schema
 from ebbstore.infrastructure.database.postgres import statistics
@@ -29,7 +30,6 @@ from ebbstore.infrastructure.database.postgres.errors import (
 )
 from ebbstore.infrastructure.database.postgres.locks import TablesInUse, retry_on_lock_timeout
 from ebbstore.infrastructure.database.postgres.session import Session
-from ebbstore.infrastructure.database.seam import Database, KeysRemain, Migrate, Sizes
 from ebbstore.projections.view import Sql, T, moment, scalar
 
 RECONNECT_SECONDS = 60.0  # how long a call waits for the server to come back

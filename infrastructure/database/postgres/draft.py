@@ -5,11 +5,11 @@ from contextlib import ExitStack, closing
 
 from ebbstore.domain.errors import Conflict, StorageError
 from ebbstore.infrastructure.database import settings
+from ebbstore.infrastructure.database.interface import Draft, Migrate, taken
 from ebbstore.infrastructure.database.postgres import schema
 from ebbstore.infrastructure.database.postgres.database import PostgresDatabase
 from ebbstore.infrastructure.database.postgres.errors import LockTimeout
 from ebbstore.infrastructure.database.postgres.session import Session
-from ebbstore.infrastructure.database.seam import Draft, Migrate, taken
 from ebbstore.projections.view import Sql, T
 
 

@@ -1,7 +1,7 @@
 """What PostgreSQL's error codes mean for the store."""
 
 from ebbstore.domain.errors import EbbstoreError, StorageError, StoreCorrupt
-from ebbstore.infrastructure.database.seam import REBUILD_OR_RESTORE
+from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE
 
 CANCELLED = "57014"
 LOST = ("08", "57P", "40P01", "25P03")

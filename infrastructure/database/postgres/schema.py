@@ -2,9 +2,9 @@
 
 from ebbstore.domain.errors import StoreCorrupt, UnsupportedFormat
 from ebbstore.infrastructure.database import schema
+from ebbstore.infrastructure.database.interface import Migrate
 from ebbstore.infrastructure.database.postgres import statistics
 from ebbstore.infrastructure.database.postgres.session import Session
-from ebbstore.infrastructure.database.seam import Migrate
 from ebbstore.projections.view import scalar
 
 _COMMITS = (

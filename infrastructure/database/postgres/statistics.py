@@ -5,9 +5,9 @@ is, the setting `statistics_file` names the catalogue's file that may hold the s
 """
 
 from ebbstore.infrastructure.database import settings, tables
+from ebbstore.infrastructure.database.interface import KeysRemain
 from ebbstore.infrastructure.database.postgres import compact
 from ebbstore.infrastructure.database.postgres.session import Session
-from ebbstore.infrastructure.database.seam import KeysRemain
 from ebbstore.projections.view import scalar
 
 SETTING = "statistics_file"

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ebbstore.domain.errors import StorageError
-from ebbstore.infrastructure.database.seam import taken
+from ebbstore.infrastructure.database.interface import taken
 from ebbstore.infrastructure.folders import sync_path
 
 _HIDDEN = re.compile(r"\..+\.[a-z0-9_]{8}")

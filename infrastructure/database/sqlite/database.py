@@ -10,7 +10,13 @@ from pathlib import Path
 
 from ebbstore.domain.errors import EbbstoreError, InvalidInput, StorageError
 from ebbstore.infrastructure.database import schema, settings
-from ebbstore.infrastructure.database.seam import Database, DiskFull, Migrate, ReaderInTheWay, Sizes
+from ebbstore.infrastructure.database.interface import (
+    Database,
+    DiskFull,
+    Migrate,
+    ReaderInTheWay,
+    Sizes,
+)
 from ebbstore.infrastructure.database.sqlite import files, opening, reading
 from ebbstore.infrastructure.database.sqlite.backup_file import remove_leftovers
 from ebbstore.infrastructure.database.sqlite.old_format import MigratedCopy

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from ebbstore.domain.errors import Conflict
 from ebbstore.infrastructure.database import settings
-from ebbstore.infrastructure.database.seam import Draft, Migrate, taken
+from ebbstore.infrastructure.database.interface import Draft, Migrate, taken
 from ebbstore.infrastructure.database.sqlite.backup_file import backup_file
 from ebbstore.infrastructure.database.sqlite.database import SqliteDatabase
 from ebbstore.infrastructure.database.sqlite.session import Session

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from ebbstore.infrastructure.database import schema
-from ebbstore.infrastructure.database.seam import Migrate
+from ebbstore.infrastructure.database.interface import Migrate
 from ebbstore.infrastructure.database.sqlite import files, reading
 from ebbstore.infrastructure.database.sqlite.pool import Pool
 from ebbstore.infrastructure.database.sqlite.session import Copying, Session

@@ -18,7 +18,7 @@ from ebbstore.domain.errors import (
     UnsupportedFormat,
 )
 from ebbstore.infrastructure.database import schema, settings
-from ebbstore.infrastructure.database.seam import DiskFull, Migrate
+from ebbstore.infrastructure.database.interface import DiskFull, Migrate
 from ebbstore.infrastructure.database.sqlite.files import beside, locked, size_of
 from ebbstore.infrastructure.database.sqlite.pool import Pool
 from ebbstore.infrastructure.database.sqlite.reserve import Reserve

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from ebbstore.domain.errors import EbbstoreError, StorageError, StoreClosed
-from ebbstore.infrastructure.database.seam import DiskFull
+from ebbstore.infrastructure.database.interface import DiskFull
 from ebbstore.infrastructure.database.sqlite import descriptors
 from ebbstore.infrastructure.database.sqlite.files import open_lock_file
 from ebbstore.infrastructure.database.sqlite.guard import Guard, ReadMarksLost

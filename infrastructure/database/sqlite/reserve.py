@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ebbstore.domain.refs import PART_BYTES
 from ebbstore.infrastructure.database import schema, tables
-from ebbstore.infrastructure.database.seam import DiskFull
+from ebbstore.infrastructure.database.interface import DiskFull
 from ebbstore.infrastructure.database.sqlite.files import beside, locked, open_lock_file, size_of
 from ebbstore.infrastructure.database.sqlite.session import (
     PAGE_BYTES,

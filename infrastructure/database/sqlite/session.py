@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ebbstore.domain.errors import EbbstoreError, StorageError, StoreCorrupt
-from ebbstore.infrastructure.database.seam import REBUILD_OR_RESTORE, DiskFull
+from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE, DiskFull
 from ebbstore.projections.view import Params, Row, T
 
 BUSY_SECONDS = 30

@@ -1,0 +1,1 @@
+"""Changes to a whole conversation: its details, its lineage, rewinds and forks."""

@@ -1,0 +1,94 @@
+"""Reading and changing a conversation as a whole, and hiding or showing its entries."""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
+from functools import partial
+
+from ebbstore.application.conversations import lineage
+from ebbstore.application.ids import new_id
+from ebbstore.application.queue import submissions
+from ebbstore.domain import checks, generations, records
+from ebbstore.domain.conversation import Conversation
+from ebbstore.domain.errors import NotFound
+from ebbstore.domain.submission import Fence
+from ebbstore.infrastructure.commit import described
+from ebbstore.infrastructure.commit.repository import Repository
+from ebbstore.infrastructure.commit.transaction import Transaction
+from ebbstore.projections import aggregates, conversation_pages, queue, timeline
+from ebbstore.projections.view import Query, Sql, slices
+
+_PER_QUERY = 1024
+
+
+def listed(sql: Sql, query: Query) -> list[records.Conversation]:
+    return [each.record() for each in described.load(sql, query)]
+
+
+def get(sql: Sql, name: str) -> records.Conversation | None:
+    found = listed(sql, conversation_pages.named(sql, name))
+    if not found:
+        Repository(sql).conversation(name)  # raises if its row is only damaged
+    return found[0] if found else None
+
+
+def of_thread(sql: Sql, thread: str) -> str:
+    return generations.current(thread, Repository(sql).conversation).id
+
+
+def change(
+    tx: Transaction,
+    name: str,
+    command: Callable[[Conversation, datetime, str], None],
+    keep_idle: timedelta | None,
+) -> None:
+    """The command gets the time, and an id for its event."""
+    conversation = lineage.in_full(tx, name)
+    existed, owner = bool(conversation.active_at), conversation.owner
+    command(conversation, tx.now, new_id())
+    lineage.save(tx, conversation, keep_idle)
+    if existed and conversation.owner != owner:
+        lineage.hand_down_owner(tx, conversation, owner)
+
+
+def is_owned(sql: Sql, name: str, owner: str) -> bool:
+    found = lineage.existing(sql, name)
+    return found is not None and found.owner == owner and not found.condemned
+
+
+def take(tx: Transaction, name: str, owner: str, keep_idle: timedelta | None) -> None:
+    has_entries = timeline.has_entries(tx.sql, tx.conversation(name).token)
+    change(tx, name, partial(Conversation.take, owner=owner, has_entries=has_entries), keep_idle)
+
+
+def retain(tx: Transaction, name: str, keep: timedelta | None) -> None:
+    conversation = tx.conversation(name)
+    last = tx.repository.submissions(queue.last_settled(conversation.token))
+    outcome = last[0].outcome if last else None
+    conversation.retain(tx.now, new_id(), keep, outcome.timestamp if outcome else None)
+    tx.save(conversation)
+
+
+def show(
+    tx: Transaction, name: str, ids: Sequence[str], fence: Fence | None = None, *, visible: bool
+) -> None:
+    author = submissions.owned(tx, fence).id if fence else None
+    show_as(tx, name, ids, author, visible=visible)
+
+
+def show_as(
+    tx: Transaction, name: str, ids: Sequence[str], author: str | None, *, visible: bool
+) -> None:
+    conversation = tx.conversation(name)
+    conversation.require_writable()
+    wanted = [checks.record_id(id, "entry") for id in ids]
+    found: dict[str, tuple[aggregates.First, bool]] = {}
+    for some in slices(wanted, _PER_QUERY):
+        found |= aggregates.shown(tx.sql, some)
+    entries = {}
+    for id in wanted:
+        first, shown = found.get(id, (None, False))
+        if not first or first.token != conversation.token:
+            raise NotFound(f"Conversation {name!r} has no entry with the id {id!r}.")
+        entries[id] = first.position, shown
+    conversation.show(tx.now, new_id, entries, visible=visible, author=author)
+    tx.save(conversation)

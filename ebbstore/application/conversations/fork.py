@@ -1,0 +1,81 @@
+"""Copies a conversation's settled history. The copy shares the values and loads none."""
+
+import secrets
+from datetime import timedelta
+from functools import partial
+
+from ebbstore.application.conversations import lineage, turns
+from ebbstore.application.ids import new_id
+from ebbstore.application.progress import Progress
+from ebbstore.application.queue import submissions
+from ebbstore.application.values import deadlines
+from ebbstore.domain.checks import LARGEST
+from ebbstore.domain.entry import Fork
+from ebbstore.infrastructure.commit.repository import Repository
+from ebbstore.infrastructure.commit.transaction import Transaction
+from ebbstore.infrastructure.commit.transactions import Transactions
+from ebbstore.infrastructure.eventlog import log
+from ebbstore.projections import aggregates, queue
+from ebbstore.projections.lineage import forked_from
+from ebbstore.projections.view import Sql
+
+_CHECKED = 160  # events in one snapshot, which holds each of them a few times over
+
+
+def check_source(transactions: Transactions, name: str) -> list[int]:
+    """Copies get fresh digests, so the index that leads to them is first held against the log.
+
+    Returns the tokens that the source was itself forked from, which never change.
+    """
+
+    def check(sql: Sql, after: int) -> int:
+        rows = log.page(sql, after, LARGEST, _CHECKED, token=token)
+        log.require_indexed(sql, rows)
+        return rows[-1].position if len(rows) == _CHECKED else 0
+
+    token, after = transactions.read(lambda sql: Repository(sql).confirmed(name)).token, 0
+    while token and (after := transactions.read(partial(check, after=after))):
+        pass
+    return transactions.read(partial(forked_from, token=token))
+
+
+def fork(
+    tx: Transaction,
+    name: str,
+    to: str,
+    until: int,
+    before: str | None,
+    sources: list[int],
+    keep_idle: timedelta | None,
+    progress: Progress,
+) -> None:
+    """One transaction, so that the target appears whole or not at all."""
+    sql, source = tx.sql, lineage.in_full(tx, name)
+    if before:
+        submissions.let_in(tx, source.token)  # as a rewind does
+    target = lineage.in_full(tx, to)
+    source.fork(tx.now, new_id(), target, sources)
+    lineage.inherit_owner(tx, source, target)
+    later, turn = turns.from_turn(tx, source, before) if before else ({}, None)
+    # Unfinished work stays behind, with all that its attempts did.
+    unsettled = queue.unsettled(sql, source.token) if source.unsettled else {}
+    cut = turns.cut(tx, source.token, later | unsettled, turn)
+    lineage.save(tx, target, keep_idle, source)
+    copied: set[str] = set()
+    into = Fork(tx.now, to, target.token, new_id()[:12], secrets.token_hex(), copied.__contains__)
+    done = 0
+    for entries in turns.shown(tx, source.token, cut, 0, until):
+        linked = list({id for entry, _ in entries for id in entry.links() if id} - cut.turns)
+        copied.clear()
+        for id, (first, shown) in (aggregates.shown(sql, linked) if linked else {}).items():
+            if cut.shows(first.position, shown) and first.position <= until:
+                copied.add(id)
+        due = deadlines.of_own_values(sql, [e for e, expired in entries if not expired], tx.now)
+        for entry, expired in entries:
+            if entry.settled and not cut.takes(entry):
+                tx.save(entry.copy(into, tx.next_position, expired, due.get(entry.id)))
+        progress("entries", done := done + len(entries), max(done, source.entries))
+        del entries  # or two steps' would be held at once
+    if source.paused and before is None and until == LARGEST:
+        target.pause(tx.now, new_id())  # after the copies, so that it revives none of them
+        tx.save(target)

@@ -1,0 +1,1 @@
+"""The queue: claiming, settling and aborting submissions, and recovering from dead workers."""

@@ -1,0 +1,232 @@
+"""Commands on submissions."""
+
+from collections.abc import Callable, Container
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from ebbstore.application.streams import lifecycle
+from ebbstore.domain.checks import LARGEST
+from ebbstore.domain.entry import Mark
+from ebbstore.domain.errors import AttemptErased, NotFound, StoreCorrupt
+from ebbstore.domain.records import SubmissionState as State
+from ebbstore.domain.submission import MAX_JOINED, Fence, Submission
+from ebbstore.domain.submission_events import SubmissionSpawned
+from ebbstore.infrastructure.blobs import table as blobs
+from ebbstore.infrastructure.commit.repository import Repository
+from ebbstore.infrastructure.commit.transaction import Transaction
+from ebbstore.projections import queue, steps
+from ebbstore.projections.view import Sql
+
+Change = Callable[[Transaction, Submission], None]
+_PAGE = 100
+
+
+class Claim(NamedTuple):
+    submission: Submission
+    joined: list[Submission]
+    resumed: bool = False
+
+    def release(self, tx: Transaction) -> None:
+        """Undo it, since no handler will see it."""
+        release(tx, self.submission.fence, self.resumed)
+
+
+def owned(tx: Transaction, fence: Fence) -> Submission:
+    return owned_in(tx.repository, fence)
+
+
+def owned_in(repository: Repository, fence: Fence) -> Submission:
+    submission = repository.submission(fence.entry, fence.admitted)
+    if submission is None:
+        id = fence.admitted.originator_id
+        raise AttemptErased(f"Submission {id} was erased. Stop working on it.")
+    submission.require_owner(fence)
+    return submission
+
+
+def save(tx: Transaction, submission: Submission) -> None:
+    """Save a change, and what follows from it for the stream, the joined and the waiters."""
+    if not submission.pending_events:
+        return
+    tx.save(submission)
+    if submission.stream_id and submission.state is not State.RUNNING:
+        lifecycle.interrupt(tx, submission.stream_id)
+    if submission.settled:
+        if joined := tx.repository.joined(submission):
+            submission.share_outcome(tx.now, joined)
+            tx.save(*joined)
+        for settled in (submission, *joined):
+            wake(tx, tx.repository.waiters(settled))
+
+
+def wake(tx: Transaction, positions: list[int]) -> None:
+    for position in positions:
+        if waiter := tx.repository.submission(position):
+            waiter.wake(tx.now)
+            tx.save(waiter)
+
+
+def ring(tx: Transaction) -> list[StoreCorrupt]:
+    """End a page of the delays and waits that are over. Returns the faults of bad rows."""
+    due, faults = tx.repository.due(tx.now, _PAGE)
+    _ring(tx, due)
+    return faults
+
+
+def let_in(tx: Transaction, token: int) -> None:
+    """Before a line grows or is taken in, the delayed whose time has come get their places."""
+    if token not in tx.rung:
+        tx.rung.add(token)
+        _ring(tx, tx.repository.submissions(queue.due_to_enter(token, tx.now)))
+
+
+def _ring(tx: Transaction, due: list[Submission]) -> None:
+    for submission in due:
+        submission.ring(tx.now, tx.next_position)
+        tx.save(submission)
+
+
+def has_work(sql: Sql, queues: tuple[str, ...], now: datetime) -> bool:
+    """Whether a claim would find something to do."""
+    repository = Repository(sql)
+    found = repository.runnable(queues, now, quiet=True)
+    return bool(found or (repository.has_due and repository.due(now, _PAGE)[0]))
+
+
+def claim(tx: Transaction, owner: str, lease: timedelta, queues: tuple[str, ...]) -> Claim | bool:
+    """The claim, or else whether this did so much else that it should be called again."""
+    for _ in range(_PAGE):
+        found = tx.repository.runnable(queues, tx.now)
+        if tx.repository.has_due and None not in tx.rung:
+            tx.rung.add(None)
+            ring(tx)
+            tx.repository.forget_runnable()
+            continue
+        if not found:
+            return tx.repository.has_due and bool(tx.repository.due(tx.now, _PAGE)[0])
+        submission, *joined = found
+        resumed = submission.is_resuming
+        claimed = submission.claim(tx.now, owner, lease)
+        save(tx, submission)
+        if claimed:
+            return Claim(submission, joined, resumed)
+        tx.repository.forget_runnable()  # the one behind it may be older than those
+    return True
+
+
+def claim_some(
+    tx: Transaction, owner: str, lease: timedelta, queues: tuple[str, ...], most: int
+) -> list[Claim]:
+    """Fewer than `most` need not mean that no more can be claimed."""
+    claims: list[Claim] = []
+    while len(claims) < most and isinstance(found := claim(tx, owner, lease, queues), Claim):
+        claims.append(found)
+    return claims
+
+
+def change(
+    tx: Transaction,
+    fence: Fence,
+    command: Change,
+    first: Callable[[Transaction], None] | None = None,
+) -> Submission:
+    """Run a command for an attempt. `first` is a write that also depends on its ownership."""
+    submission = owned(tx, fence)
+    command(tx, submission)
+    if first:
+        first(tx)
+    save(tx, submission)
+    return submission
+
+
+def release(tx: Transaction, fence: Fence, resumed: bool) -> None:
+    change(tx, fence, lambda tx, owned: owned.release(tx.now, resumed=resumed))
+
+
+def join(tx: Transaction, fence: Fence) -> Claim:
+    host = owned(tx, fence)
+    let_in(tx, host.origin.token)
+    behind = tx.repository.submissions(queue.line(host.origin.token, host.place, MAX_JOINED))
+    joined = host.take_in(tx.now, behind)
+    if any(each.pending_events for each in joined):
+        tx.conversation(host.origin.conversation).require_writable()
+    tx.save(*joined)
+    return Claim(host, joined)
+
+
+def reconcile(tx: Transaction, position: int, lapsed_by: datetime | None = None) -> State | None:
+    """The new state, or None if the attempt has renewed or ended since it was listed."""
+    submission = tx.repository.submission(position)
+    if submission is None or not submission.reconcile(tx.now, lapsed_by):
+        return None
+    save(tx, submission)
+    return submission.state
+
+
+def running_for(tx: Transaction, id: str) -> Submission:
+    """The submission, or its host if it has joined one, since they share a run."""
+    submission: Submission = tx.repository.entry(id, "submission")
+    if submission.joined_to:
+        submission = tx.repository.entry(submission.joined_to, "submission")
+    return submission
+
+
+def abort(tx: Transaction, id: str) -> None:
+    _abort_children(tx, _abort(tx, running_for(tx, id)))
+
+
+def cancel(tx: Transaction, id: str, among: Container[str]) -> None:
+    """Abort it at once. An earlier turn that it has joined is only asked to stop."""
+    submission = running_for(tx, id)
+    _abort_children(tx, _abort(tx, submission, at_once=submission.id in among))
+
+
+def _abort(tx: Transaction, submission: Submission, at_once: bool = False) -> list[str]:
+    """Returns the children that must follow it, as they do even if it has settled."""
+    submission.cancel(tx.now) if at_once else submission.abort(tx.now)
+    was_settled = submission.settled and not submission.pending_events
+    save(tx, submission)
+    if not (submission.attempts or submission.origin.retry_of):
+        return []
+    if was_settled and tx.repository.marked(
+        submission.origin.token, Mark(submission.id, "retry", "")
+    ):
+        return []  # they are its successor's now
+    spawned = tx.repository.marks(steps.of(submission.origin.entry, "child"))
+    return [event.child for event in spawned if isinstance(event, SubmissionSpawned)]
+
+
+def _abort_children(tx: Transaction, ids: list[str]) -> None:
+    seen = set()  # a child may have joined its own ancestor
+    while ids:
+        if (id := ids.pop()) not in seen:
+            seen.add(id)
+            with suppress(NotFound):  # it was erased
+                ids += _abort(tx, running_for(tx, id))
+
+
+def abort_all(tx: Transaction, name: str) -> None:
+    conversation, after = tx.conversation(name), -LARGEST
+    conversation.require_writable()
+    children = []
+    while page := tx.repository.submissions(queue.line(conversation.token, after, _PAGE)):
+        for submission in page:
+            children += _abort(tx, submission)
+        after = page[-1].place
+    _abort_children(tx, children)
+
+
+def is_spooled(tx: Transaction, submission: Submission) -> bool:
+    found = [blobs.find(tx.sql, ref.sha256) for ref in submission.origin.attachments]
+    return any(blob and blob.state == "spooled" for blob in found)
+
+
+def ready(tx: Transaction, position: int) -> bool:
+    """Make a submission ready, if none of its attachments still waits for the bucket."""
+    submission = tx.repository.submission(position)
+    if submission is None or submission.state is not State.UNREADY or is_spooled(tx, submission):
+        return False
+    submission.ready(tx.now)
+    tx.save(submission)
+    return True

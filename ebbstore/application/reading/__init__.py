@@ -1,0 +1,1 @@
+"""Reading entries and events: timelines, followers, histories, replays and read models."""

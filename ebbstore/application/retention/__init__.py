@@ -1,0 +1,1 @@
+"""What goes, and when: the tick, erasure, and the merging of pages."""

@@ -1,0 +1,1 @@
+"""Durable runs: an attempt, with its steps, waits, children and retries."""

@@ -1,0 +1,132 @@
+"""Runs an attempt's steps and waits, or gives what an earlier attempt recorded for them."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple
+
+from ebbstore.application.runs import commands
+from ebbstore.application.runs.operations import Operations
+from ebbstore.application.runtime import Runtime
+from ebbstore.application.values.reading import Owned
+from ebbstore.application.writing import drafts
+from ebbstore.application.writing.units import Unit
+from ebbstore.domain.errors import StorageError
+from ebbstore.domain.output import OutputRecorded
+from ebbstore.domain.records import Wait
+from ebbstore.domain.refs import deserialise, is_file, is_inline, or_scalar
+from ebbstore.domain.submission import Fence
+from ebbstore.domain.text import to_bytes
+from ebbstore.infrastructure.telemetry import traces
+from ebbstore.infrastructure.threads.signal import Signal
+from ebbstore.projections.view import Sql
+
+_TRIES, _PAUSE = 20, 0.5
+
+
+class _Replayed(NamedTuple):
+    event: OutputRecorded
+    owned: Owned
+
+
+class Steps:
+    """All of its writes commit at once, even in a batch, since what they record has happened."""
+
+    def __init__(
+        self, runtime: Runtime, fence: Fence, operations: Operations, span: traces.AttemptSpan
+    ) -> None:
+        self._span, self._tried = span, set[str]()
+        self._runtime, self._fence, self._operations = runtime, fence, operations
+
+    async def step(
+        self,
+        name: str,
+        function: Callable[[], object],
+        once: bool,
+        keep: timedelta | None,
+        hidden: bool,
+    ) -> Any:
+        with self._span.step(name) as span:
+            return await self._step(name, function, once, keep, hidden, span)
+
+    async def _step(
+        self,
+        name: str,
+        function: Callable[[], object],
+        once: bool,
+        keep: timedelta | None,
+        hidden: bool,
+        span: traces.Span,
+    ) -> Any:
+        runtime, fence = self._runtime, self._fence
+        async with self._operations.running("step", name, once) as operation:
+            again = name in self._tried
+            self._tried.add(name)
+            is_new = fence.is_first and not again
+            found = await runtime.read(partial(self._replayed, name=name, is_new=is_new))
+            span.set_attribute("ebbstore.step.replayed", found is not None)
+            if found:
+                return await self._value(found.event, found.owned.value)
+            self._operations.work(operation)
+            if once:
+                await runtime.write(partial(commands.start_step, fence=fence, name=name))
+            result = await runtime.outcome(function())
+            recorded = await runtime.to_the_end(self._record(name, result, keep, hidden, again))
+        is_exact = type(result) in (str, bytes) and not again
+        return result if is_exact else await self.value(recorded)
+
+    async def wait(self, wait: Wait) -> commands.Answer:
+        runtime, fence = self._runtime, self._fence
+
+        def look(sql: Sql) -> commands.Answer | Wait:
+            answer = commands.answer(sql, fence, wait)
+            if isinstance(answer, Wait) and wait.kind == "submission":
+                commands.require_no_deadlock(sql, fence, wait.name)
+            return answer
+
+        self._operations.require_waitable()
+        name = None if wait.kind == "submission" else wait.name
+        async with self._operations.running(wait.kind, name) as operation:
+            answer = await runtime.read(look)
+            if isinstance(answer, Wait) and answer.until and answer.until <= runtime.engine.now():
+                answer = await runtime.write(partial(commands.elapse, fence=fence, wait=answer))
+            if isinstance(answer, Wait):
+                await self._operations.suspend(answer)
+            await self._operations.take_turn(operation, commands.arrival(answer))
+            return answer
+
+    def _replayed(self, sql: Sql, name: str, is_new: bool) -> _Replayed | None:
+        if (event := commands.step_result(sql, self._fence, name, is_new)) is None:
+            return None
+        return _Replayed(event, self._runtime.engine.values.retained(sql, event, 0, load=True))
+
+    async def value(self, event: OutputRecorded) -> Any:
+        resolve = self._runtime.engine.values.resolve
+        return await self._value(event, lambda: resolve(event.ref, load=True).value())
+
+    async def _value(self, event: OutputRecorded, read: Callable[[], object]) -> Any:
+        ref = event.ref
+        if is_inline(ref.kind, ref.size):
+            return deserialise(ref.kind, to_bytes(event.exact or ref.preview))
+        async with self._operations.running("value", None):
+            return await self._runtime.call(read)
+
+    async def _record(
+        self, name: str, result: object, keep: timedelta | None, hidden: bool, again: bool
+    ) -> OutputRecorded:
+        fence = self._fence
+        header = drafts.header(fence.admitted.conversation, None, None, None, fence)
+        value, tries = or_scalar(result), 1 if is_file(result) else _TRIES
+        while True:
+            try:
+                async with Unit(self._runtime) as work:
+                    draft = await drafts.output_draft(work, header, value, name, keep, "step")
+                    add = partial(commands.add_result, hidden=hidden, again=again)
+                    draft = draft._replace(fence=fence, command=add)
+                    recorded: OutputRecorded = (await work.add(draft)).origin
+                return recorded
+            except StorageError:  # a passing fault should not make finished work run again
+                if not (tries := tries - 1):
+                    raise
+                again = True
+                await self._runtime.wait(Signal(), _PAUSE)

@@ -1,0 +1,1 @@
+"""Streams: ending and expiring them, and reading their chunks."""

@@ -1,0 +1,97 @@
+"""Reading streams' chunks."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from functools import partial
+from typing import NamedTuple
+
+from ebbstore.application.values import deadlines
+from ebbstore.domain import checks, records
+from ebbstore.domain.chunks import decode, is_text
+from ebbstore.domain.errors import StoreCorrupt, ValueCorrupt
+from ebbstore.domain.records import StreamExpired
+from ebbstore.domain.records import StreamState as State
+from ebbstore.domain.stream_events import StreamStarted
+from ebbstore.domain.text import join_surrogates
+from ebbstore.infrastructure.chunks import segments
+from ebbstore.infrastructure.commit.repository import Repository
+from ebbstore.infrastructure.commit.transactions import Transactions
+from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE
+from ebbstore.projections import stream_retention
+from ebbstore.projections.view import Sql, slices
+
+_PER_QUERY = 1024
+
+
+class Page(NamedTuple):
+    chunks: list[bytes]
+    progress: segments.Progress
+
+
+def page(sql: Sql, started: StreamStarted, seq: int, now: datetime) -> Page:
+    progress = segments.progress_of(sql, started)
+    if progress.state != State.STREAMING:
+        require_chunks(sql, started, now)
+    elif seq >= progress.stored:
+        return Page([], progress)
+    chunks = segments.page(sql, started, seq)
+    if not chunks and seq < progress.stored:
+        raise segments.missing(started, seq)
+    return Page(chunks, progress)
+
+
+def fetch(
+    sql: Sql, ids: list[str], now: datetime
+) -> list[tuple[records.Stream, list[records.Chunk] | None]]:
+    found: dict[str, tuple[records.Stream, list[records.Chunk] | None]] = {}
+    for streams in slices(Repository(sql).find_many(list(set(ids)), "stream"), _PER_QUERY):
+        kept = stream_retention.kept(sql, [each.origin.entry for each in streams], now)
+        stored = segments.whole(sql, [each.origin for each in streams if each.origin.entry in kept])
+        deadlines.confirm_chunks(sql, [s for s in streams if s.origin.entry not in stored], now)
+        for stream in streams:
+            if (chunks := stored.get(stream.origin.entry)) is None:
+                found[stream.id] = stream.record(), None
+            elif stream.settled and len(chunks) != stream.chunk_count:
+                raise segments.missing(stream.origin, len(chunks))
+            else:
+                counted = records.amend(stream.record(), chunk_count=len(chunks))
+                found[stream.id] = counted, [decode(*each) for each in enumerate(chunks)]
+    for id in ids:
+        if id not in found:
+            raise checks.no_such("stream", id)
+    return [found[id] for id in ids]
+
+
+def require_viewed(sql: Sql, stream: records.Stream, entry: int) -> None:
+    """Readers go by the view for where a stream ends, and how."""
+    if segments.progress(sql, [entry]).get(entry) != (stream.state, stream.chunk_count):
+        raise damaged_view(stream.id)
+
+
+def damaged_view(id: str) -> StoreCorrupt:
+    return StoreCorrupt(f"The view of stream {id} is damaged. {REBUILD_OR_RESTORE}")
+
+
+def require_chunks(sql: Sql, started: StreamStarted, now: datetime) -> None:
+    if stream_retention.is_expired(sql, started.entry, now):
+        stream = Repository(sql).entry(started.originator_id, "stream")
+        deadlines.confirm_chunks(sql, [stream], now)
+        raise StreamExpired(stream.record())
+
+
+def text(
+    transactions: Transactions, started: StreamStarted, count: int, *, salvaging: bool = False
+) -> Iterator[bytes]:
+    """The text of `count` chunks, in pieces. A salvage takes what there is before any damage."""
+
+    def pages(seq: int) -> Iterator[bytes]:
+        try:
+            read = partial(segments.page, stream=started)
+            while seq < count and (chunks := transactions.read(partial(read, seq=seq))):
+                seq += len(chunks)
+                yield b"".join([chunk for chunk in chunks if is_text(chunk)])
+        except ValueCorrupt:
+            if not salvaging:
+                raise
+
+    return join_surrogates(pages(0))

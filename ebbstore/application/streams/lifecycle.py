@@ -1,0 +1,100 @@
+"""Commands on streams."""
+
+from datetime import datetime
+
+from ebbstore.application.values import deadlines
+from ebbstore.domain.records import StreamState as State
+from ebbstore.domain.stream import Stream
+from ebbstore.domain.stream_events import StreamStarted
+from ebbstore.domain.submission import Submission
+from ebbstore.infrastructure.blobs import table as blobs
+from ebbstore.infrastructure.blobs.table import Prepared
+from ebbstore.infrastructure.chunks import segments
+from ebbstore.infrastructure.commit.transaction import Transaction
+from ebbstore.projections import stream_retention
+from ebbstore.projections.view import Sql
+
+
+def _author(tx: Transaction, stream: Stream) -> Submission | None:
+    return tx.repository.entry(stream.author, "submission") if stream.author else None
+
+
+def end(tx: Transaction, started: StreamStarted, message: Prepared, error: str | None) -> Stream:
+    stream: Stream | None = tx.repository.find(started.originator_id)
+    if stream is None:
+        raise started.refusal(None)
+    count = segments.last(tx.sql, started.entry).stored
+    if error is None:
+        stream.complete(tx.now, count, message.measure)
+    else:
+        stream.fail(tx.now, count, message.measure, error, _holder(tx, stream))
+    blobs.keep(tx, message)
+    tx.save(stream)
+    return stream
+
+
+def _holder(tx: Transaction, stream: Stream) -> str | None:
+    author = _author(tx, stream)
+    return author.id if author and not author.settled else None
+
+
+def interrupt(tx: Transaction, id: str) -> None:
+    if (stream := tx.repository.find(id)) and not stream.settled:
+        stream.interrupt(tx.now, *segments.last(tx.sql, stream.origin.entry))
+        tx.save(stream)
+
+
+def review(tx: Transaction, ids: list[str]) -> None:
+    for stream in tx.repository.find_many(ids, "stream"):
+        if not stream.settled:
+            author = _author(tx, stream)
+            count, last_chunk = segments.last(tx.sql, stream.origin.entry)
+            stream.review(tx.now, count, last_chunk, author.lease_until if author else None)
+            tx.save(stream)
+
+
+def salvage(tx: Transaction, id: str, message: Prepared) -> None:
+    if (stream := tx.repository.find(id)) and stream.needs_salvage:
+        stream.salvage(tx.now, message.measure, _holder(tx, stream))
+        blobs.keep(tx, message)
+        tx.save(stream)
+
+
+def with_expired_chunks(sql: Sql, streams: list[Stream], now: datetime) -> list[Stream]:
+    if due := [stream for stream in streams if stream.can_expire_chunks(now)]:
+        kept = stream_retention.kept(sql, [stream.origin.entry for stream in due], now)
+        due = [stream for stream in due if stream.origin.entry not in kept]
+        deadlines.confirm_chunks(sql, due, now)
+    return due
+
+
+def _expiring(tx: Transaction, ids: list[str]) -> list[Stream]:
+    return with_expired_chunks(tx.sql, tx.repository.find_many(ids, "stream"), tx.now)
+
+
+def delete_some_chunks(tx: Transaction, ids: list[str]) -> bool:
+    """No reader misses them, since chunks count as expired from their deadline on."""
+    return any(segments.delete_first(tx.sql, each.origin.entry) for each in _expiring(tx, ids))
+
+
+def expire_chunks(tx: Transaction, ids: list[str]) -> int:
+    due = _expiring(tx, ids)
+    for stream in due:
+        stream.expire_chunks(tx.now)
+        tx.save(stream)
+        segments.delete(tx.sql, stream.origin.entry)
+    return len(due)
+
+
+def end_if_live(
+    tx: Transaction, started: StreamStarted, message: Prepared, error: str | None
+) -> None:
+    if segments.progress_of(tx.sql, started).state == State.STREAMING:
+        end(tx, started, message, error)
+
+
+def require_stored(tx: Transaction, started: StreamStarted, appended: int) -> None:
+    """Refuse an attempt's success if its stream ended before some of its chunks were stored."""
+    state, stored = segments.progress_of(tx.sql, started)
+    if stored < appended:
+        raise started.refusal(state)

@@ -1,0 +1,1 @@
+"""Sidecar values: staging, reading, searching, uploading and sweeping them, and their deadlines."""

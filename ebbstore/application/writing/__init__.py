@@ -1,0 +1,1 @@
+"""Adding entries: units of work, batches, and the writer of a stream."""

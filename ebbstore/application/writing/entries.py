@@ -1,0 +1,79 @@
+"""Adding an entry to a timeline."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+from ebbstore.application.conversations import lineage
+from ebbstore.application.ids import new_id
+from ebbstore.application.queue import submissions
+from ebbstore.domain.entry import AnyEntry
+from ebbstore.domain.policies import Limits
+from ebbstore.domain.stream import Stream
+from ebbstore.domain.submission import Fence, Submission
+from ebbstore.infrastructure.blobs import table as blobs
+from ebbstore.infrastructure.blobs.table import Prepared
+from ebbstore.infrastructure.blobs.uploads import is_for_bucket
+from ebbstore.infrastructure.commit.repository import Needs, Repository
+from ebbstore.infrastructure.commit.transaction import Transaction
+from ebbstore.projections.view import Sql, slices
+
+_PER_QUERY = 256
+
+
+class Draft(NamedTuple):
+    """A new aggregate that has no place in the log yet, with its values by slot."""
+
+    entry: AnyEntry
+    values: Sequence[Prepared] = ()
+    fence: Fence | None = None
+    command: "Callable[[Transaction, Draft, Limits], AnyEntry] | None" = None  # in place of `add`
+    keep_idle: timedelta | None = None  # for its conversation, if that is new
+
+    def write(self, tx: Transaction, limits: Limits) -> AnyEntry:
+        return (self.command or add)(tx, self, limits)
+
+    def spool(self) -> None:
+        """Mark the values that go to the bucket: attachments, and whatever is large."""
+        for slot, value in enumerate(self.values):
+            value.spool = is_for_bucket(value.measure.size, attached=bool(slot))
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(self.entry.origin.conversation, self.fence.entry if self.fence else None)
+
+
+def add(tx: Transaction, draft: Draft, limits: Limits) -> AnyEntry:
+    """Returns the new aggregate, or the one that was first added under the draft's key."""
+    entry, values, fence, _, keep_idle = draft
+    author = submissions.owned(tx, fence) if fence else None
+    conversation = tx.conversation(entry.origin.conversation)
+    if first := tx.repository.first_under_key(conversation, entry):
+        return first
+    if not conversation.entries and isinstance(entry, Submission) and entry.origin.parent:
+        lineage.spawn(tx, entry.origin.parent, conversation, keep_idle)
+        conversation = tx.conversation(conversation.id)
+    if conversation.unsettled and isinstance(entry, Submission):
+        submissions.let_in(tx, conversation.token)
+    entry = conversation.add(entry, tx.next_position, limits)
+    if author and isinstance(entry, Stream):
+        author.stream(tx.now, entry.id, entry.origin.follows)
+    spooled = [blobs.keep(tx, value) for value in values]
+    if values and isinstance(entry, Submission):
+        entry = entry.starting(ready=not any(spooled[1:]))
+    tx.save(entry, *([author] if author else []))
+    if keep_idle and not conversation.active_at:
+        conversation.retain(tx.now, new_id(), keep_idle)
+        tx.save(conversation)
+    return entry
+
+
+def prefetch(tx: Transaction, drafts: Sequence[Draft]) -> None:
+    """So that `add` need not read for each of them, with the log locked."""
+    for some in slices(drafts, _PER_QUERY) if len(drafts) > 1 else ():
+        tx.repository.prefetch_entries([draft.entry for draft in some])
+        blobs.prefetch(tx, [value for draft in some for value in draft.values])
+
+
+def repeated(sql: Sql, draft: Draft) -> AnyEntry | None:
+    return Repository(sql).repeated(draft.entry)

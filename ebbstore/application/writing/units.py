@@ -1,0 +1,97 @@
+"""A unit of work: one call's write, or all the writes of a batch."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Self, TypeVar
+
+from ebbstore.application.runtime import Runtime
+from ebbstore.application.values.staging import Staging, inline
+from ebbstore.application.writing import entries
+from ebbstore.application.writing.entries import Draft
+from ebbstore.domain.entry import AnyEntry
+from ebbstore.domain.errors import EbbstoreError
+from ebbstore.domain.records import SubmissionState
+from ebbstore.domain.refs import is_file
+from ebbstore.domain.submission import Submission
+from ebbstore.infrastructure import logger
+from ebbstore.infrastructure.blobs.table import Prepared
+from ebbstore.infrastructure.commit.repository import NOTHING, Needs, Repository
+from ebbstore.infrastructure.commit.writer import Command
+from ebbstore.infrastructure.threads.signal import Signal
+
+T = TypeVar("T")
+
+
+class Unit:
+    def __init__(self, runtime: Runtime) -> None:
+        runtime.transactions.require_writable()
+        self._staging: Staging | None = None
+        self.undo: list[Callable[[], object]] = []  # run if the unit does not commit
+        self._runtime, self.engine = runtime, runtime.engine
+
+    @property
+    def staging(self) -> Staging:
+        self._staging = self._staging or self._runtime.engine.staging()
+        return self._staging
+
+    async def __aenter__(self) -> Self:
+        if not self._runtime.engine.opened:
+            await self._runtime.open()
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind:
+            self._roll_back()
+        if self._staging and self._staging.close():
+            await self._discard()
+
+    async def prepare(self, value: object, used: int | None = None) -> Prepared:
+        if prepared := inline(value, self.engine.limits.room(used)[0]):
+            return prepared
+        return await self.off_loop(partial(self.staging.add, value, used), is_file(value))
+
+    async def off_loop(self, prepare: Callable[[Signal], T], upload: bool = False) -> T:
+        """`prepare` gets a signal that fires if the caller is cancelled."""
+        stop = Signal()
+        return await self._runtime.call_writing(partial(prepare, stop), stop.fire, upload=upload)
+
+    async def add(self, draft: Draft) -> AnyEntry:
+        runtime, engine = self._runtime, self._runtime.engine
+        if engine.uploads and any(value.blob for value in draft.values):
+            # A repeat stores nothing, so it need not wait for the bucket.
+            key, repeated = draft.entry.origin.key, partial(entries.repeated, draft=draft)
+            repeat = None if key is None else await runtime.read(repeated)
+            await self.bind_for_bucket(draft, check=not repeat)
+        added = await runtime.write(runtime.adding(draft), None, draft.needs)
+        if engine.uploads and any(value.spool for value in draft.values):
+            await runtime.call_writing(partial(engine.uploads.upload_new, draft.values))
+            if isinstance(added, Submission) and added.state is SubmissionState.UNREADY:
+                with suppress(EbbstoreError):
+                    added = await runtime.read(lambda sql: Repository(sql).at(added.origin.entry))
+        return added
+
+    async def run(self, command: Command[object], needs: Needs = NOTHING) -> None:
+        await self._runtime.write(command, None, needs)
+
+    async def bind_for_bucket(self, draft: Draft, *, check: bool) -> None:
+        if self._runtime.engine.uploads:
+            draft.spool()
+        if check:
+            await self.check_duplicates(draft.values)
+
+    async def check_duplicates(self, values: Sequence[Prepared]) -> None:
+        uploads = self._runtime.engine.uploads
+        if uploads and any(value.blob for value in values):
+            await self._runtime.call_writing(partial(uploads.check_duplicates, values))
+
+    def _roll_back(self) -> None:
+        while self.undo:
+            self.undo.pop()()
+
+    async def _discard(self) -> None:
+        try:
+            await self._runtime.call_writing(self.staging.discard, stop=lambda: None)
+        except EbbstoreError as error:
+            # The caller needs the write's own outcome. The tick takes these parts in an hour.
+            logger.warning("Staged parts were not removed. %s", error)
