@@ -47,6 +47,7 @@ def add(tx: Transaction, draft: Draft, limits: Limits) -> AnyEntry:
     entry, values, fence, _, keep_idle = draft
     author = submissions.owned(tx, fence) if fence else None
     conversation = tx.conversation(entry.origin.conversation)
+    conversation.require_writable()  # also for a repeat, whose entry is about to be erased
     if first := tx.repository.first_under_key(conversation, entry):
         return first
     if not conversation.entries and isinstance(entry, Submission) and entry.origin.parent:

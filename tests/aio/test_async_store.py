@@ -92,6 +92,7 @@ def test_one_store_serves_one_loop_after_another(url):
 async def test_the_loop_and_reads_run_on_while_the_database_is_locked(astore, url):
     writer = await astore.streams.start("s")
     await astore.messages.append("c", "user", "before")
+    await astore.conversations.update("e")
     await astore.submissions.admit("q", "work")
     attempt = await astore.submissions.claim("w")
     with locked(url):
@@ -118,7 +119,7 @@ async def test_the_loop_and_reads_run_on_while_the_database_is_locked(astore, ur
 STALLED = {
     "large values": lambda store, n: store.outputs.record("o", LARGE, tool="t"),
     "files": lambda store, n: store.outputs.record("o", io.BytesIO(LARGE), tool="t"),
-    "erasures": lambda store, n: store.conversations.erase(f"e{n}"),
+    "erasures": lambda store, n: store.conversations.delete_thread(f"e{n}"),
     "rebuilds": lambda store, n: store.audit.rebuild(),
     "compactions": lambda store, n: store.compact(),
     "ticks": lambda store, n: store.tick(),

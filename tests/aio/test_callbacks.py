@@ -38,6 +38,7 @@ REFUSED = {
 @pytest.fixture(autouse=True)
 def history(store):
     store.messages.append("chat", "user", "hello")
+    store.conversations.update("nobody")
 
 
 def trying(uses, call):

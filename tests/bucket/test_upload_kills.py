@@ -57,7 +57,8 @@ def test_a_kill_at_any_step_loses_nothing_and_leaves_nothing(url, bucket):
             assert [s.id for s in store.submissions.runnable()] == [s.id for s in admitted]
             assert all(store.values.read(s.attachments[0]) == DATA for s in admitted)
             assert (len(bucket.keys()), spooled_parts(url)) == (2 * len(admitted), 0)
-            store.conversations.erase(conversation)
+            if admitted:
+                store.conversations.erase(conversation)
             assert sql(url, "SELECT id FROM blobs") == []
         if writer.returncode == 0:
             break

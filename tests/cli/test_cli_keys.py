@@ -67,7 +67,7 @@ def test_migrate_brings_an_old_file_to_the_present_format(cli, tmp_path, keys):
     seal = (ROOT / "tests/formats/1.seal").read_text().strip()
     (migrated,) = cli("migrate", path, "--json").records
     assert migrated["events"] > 0
-    assert sql(path, "PRAGMA user_version") == [(2,)]
+    assert sql(path, "PRAGMA user_version") == [(3,)]
     assert cli("verify", path, "--seal", seal).status == 0
 
 

@@ -115,6 +115,8 @@ def test_a_held_value_stays_until_it_is_let_go(other, read, clock, holder):
     clock.advance(seconds=2)
     assert read() == (["go", BIG], 0)
     other.conversations.unpin("chat") if holder == "pin" else attempt.complete()
+    assert read()[0] == ["go", None if holder == "pin" else BIG]
+    clock.advance(seconds=1)
     assert read()[0] == ["go", None]
 
 

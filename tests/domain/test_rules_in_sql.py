@@ -19,10 +19,11 @@ def read(store, work):
 
 
 def test_which_values_have_expired(store, url):
-    cases = [ValueLifetime(b"x", *c) for c in product([None, *TIMES], [None, "a"], FLAGS, FLAGS)]
-    for position, (_, due, holder, pinned, expired) in enumerate(cases):
-        row = (position, b"x", micros(due), holder, int(pinned), int(expired))
-        sql(url, "INSERT INTO value_retention VALUES (?, 0, 1, ?, 1, ?, ?, ?, ?)", *row)
+    cases, columns = [], product([None, *TIMES], [None, "a"], [None, 0], FLAGS, FLAGS)
+    for position, (due, holder, paused_at, pinned, expired) in enumerate(columns):
+        cases.append(ValueLifetime(b"x", due, bool(holder or paused_at == 0 or pinned), expired))
+        row = (position, b"x", micros(due), holder, paused_at, int(pinned), int(expired))
+        sql(url, "INSERT INTO value_retention VALUES (?, 0, 1, ?, 1, ?, NULL, ?, ?, ?, ?)", *row)
     over = {position for position, case in enumerate(cases) if case.is_over(START)}
     query = f"SELECT position FROM value_retention WHERE {value_retention.IS_EXPIRED}"
     assert {position for (position,) in sql(url, query, micros(START))} == over

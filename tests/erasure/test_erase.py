@@ -105,6 +105,8 @@ def test_erasing_again_changes_nothing(store, clock):
 def test_no_late_write_brings_a_conversation_back(store, open_store, written):
     if written:
         store.messages.append("chat", "user", "hello", key="k")
+    else:
+        store.conversations.take("chat", "ada")
     open_store().conversations.erase("chat")
     for _ in ("before a rebuild", "after it"):
         for write in (
@@ -123,6 +125,7 @@ def test_no_late_write_brings_a_conversation_back(store, open_store, written):
 
 def test_a_batch_prepared_before_the_erasure_is_refused_whole(store, open_store, url):
     other = open_store()
+    other.conversations.update("chat")
     with pytest.raises(Erased), store.batch():
         store.messages.append("bystander", "user", "hello")
         store.outputs.record("chat", noise(5 * 2**20), tool="read")

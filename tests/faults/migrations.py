@@ -9,7 +9,7 @@ from tests.support import START, Clock, drain
 
 
 def kill_migration(killer, place, old_process, rng):
-    """It leaves format 1 as it was, or format 2. Either way all of the store then opens, sealed."""
+    """It leaves format 1 as it was, or the present one. Either way all of the store opens."""
     old, clock = Old(old_process, place.url, place.values), Clock(START + timedelta(days=8))
 
     def open_store(**options):
@@ -18,6 +18,7 @@ def kill_migration(killer, place, old_process, rng):
     def work(status):
         with status.operation():
             store = open_store(progress=status.progress)
+            store.adopt(progress=status.progress)
         store.close()
 
     old.fill()
@@ -25,7 +26,7 @@ def kill_migration(killer, place, old_process, rng):
         old.close()
     facts = killer.kill(work, place.url)
     if is_migrated := format_of(place.url) != 1:
-        assert format_of(place.url) == 2
+        assert format_of(place.url) == 3
     else:
         assert "kills" in facts, "a migration that had returned was lost"
         if not shared:
@@ -34,6 +35,7 @@ def kill_migration(killer, place, old_process, rng):
         old.run("store.messages.append('chat', 'user', 'after the kill')")
         old.description = old.describe()
     with open_store() as store:
+        store.adopt()
         require_whole(store, old)
         data = b"".join(file.read_bytes() for file in place.files())
         assert not (plain := old.secrets.found_in(data)), f"left in the clear: {plain}"

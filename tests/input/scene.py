@@ -58,6 +58,8 @@ class Scene:
 
     def good(self, owner, parameter, kind):
         """The arguments that must name something are made as they are needed."""
+        if self.calling == "conversations.take" and parameter == "conversation":
+            return self.name
         if parameter in ("conversation", "source"):
             return self.store.messages.append(self.name, "user", "hi").conversation
         if parameter in ("id", "ids") and kind is not IDS:

@@ -69,6 +69,8 @@ def _timeline(store, model, conversation):
     for line, entry in zip(found, expected, strict=True):
         expired = bool(entry.shares) and model.is_expired(entry.shares[0])
         assert line.expired == expired
+        is_free = entry.shares and not model.is_held(entry.shares[0])
+        assert expired or line.expires_at == (entry.shares[0].due if is_free else None)
         assert line.value == (entry.shares[0].value if entry.shares and not expired else None)
 
 

@@ -32,8 +32,8 @@ class ConversationModel(RunModel):
     def _inherit(self, source, name, is_new):
         giver, heir = self.conversations[source], self.conversations[name]
         heir.owner = heir.owner or giver.owner
-        if is_new and giver.keep:
-            heir.keep = giver.keep
+        if is_new and giver.retained:
+            heir.keep, heir.retained = giver.keep, True
             heir.postpone(self.now)
         return heir
 
@@ -70,10 +70,9 @@ class ConversationModel(RunModel):
 
     def retain(self, name, keep):
         self._writable(name)
-        if keep or name in self.conversations:
-            chat = self._begin(name)
-            chat.keep = keep
-            chat.postpone(max(chat.active_at, chat.settled_at))
+        chat = self._begin(name)
+        chat.keep, chat.retained = keep, True
+        chat.postpone(max(chat.active_at, chat.settled_at))
 
     def deadlines(self):
         return {
@@ -187,7 +186,12 @@ class ConversationModel(RunModel):
                 entry,
                 id=renamed[entry.id],
                 conversation=target,
-                shares=[replace(share, holder=None, pinned=False) for share in entry.shares],
+                shares=[
+                    replace(
+                        s, holder=None, pinned=False, deadline=s.deadline if s.removed else s.due
+                    )
+                    for s in entry.shares
+                ],
                 key=None,
                 submission=renamed.get(entry.submission),
                 retracted=False,

@@ -53,7 +53,7 @@ class Model:
         return self.entries[id].state not in SETTLED
 
     def is_expired(self, share):
-        due = share.deadline is not None and share.deadline <= self.now
+        due = share.due is not None and share.due <= self.now
         return share.removed or (due and not self.is_held(share))
 
     def sidecars(self):
@@ -61,8 +61,9 @@ class Model:
 
     def _share(self, entry, value, keep=None):
         expires = keep is not None and len(encoded(value)) > entry.retention.expire_over
-        deadline = self.now + keep if expires else None
-        return Share(value, deadline, entry.submission, entry.conversation in self.pinned)
+        deadline, keep = (self.now + keep, keep) if expires else (None, None)
+        pinned = entry.conversation in self.pinned
+        return Share(value, deadline, entry.submission, pinned, keep=keep)
 
     def add(
         self, id, conversation, kind, values, *, keep=None, attempt=None, author=None, **fields
@@ -99,7 +100,7 @@ class Model:
     def _begin(self, conversation):
         if conversation not in self.conversations:
             chat = Chat(self.now, self.now, self.retention.conversations)
-            self.conversations[conversation] = chat
+            self.conversations[conversation], chat.retained = chat, bool(chat.keep)
             chat.postpone(self.now)
         return self.conversations[conversation]
 
@@ -126,6 +127,8 @@ class Model:
     def erase(self, conversation):
         if conversation in self.pinned:
             raise Refused(Pinned)
+        if conversation not in (*self.conversations, *self.erased):
+            raise Refused(NotFound)
         self.erased.add(conversation)
         self.conversations.pop(conversation, None)
         self.entries = {id: e for id, e in self.entries.items() if e.conversation != conversation}
@@ -206,14 +209,14 @@ class Model:
         return len(values), streams
 
     def next_due(self):
-        values = [s.deadline for s in self.shares() if not s.removed and not self.is_held(s)]
+        values = [s.due for s in self.shares() if not s.removed and not self.is_held(s)]
         chunks = [e.chunks_due for e in self.entries.values() if not (e.chunks_pinned and e.shares)]
         alarms = [entry.not_before for entry in self.entries.values()]
         return min(filter(None, values + chunks + alarms), default=None)
 
     def moments(self):
         """The times to come at which some answer may change."""
-        times = [share.deadline for share in self.shares()]
+        times = [share.due for share in self.shares()]
         for entry in self.entries.values():
             times.append(entry.chunks_due)
             if entry.state not in SETTLED:

@@ -166,6 +166,9 @@ class QueueModel(Model):
         for submission in (host, *self.where(host=host.id)):
             submission.state, submission.lease_until = state, None
             submission.wait = submission.not_before = None
+            for share in self.shares():
+                if share.holder == submission.id and share.keep is not None:
+                    share.moved = self.now + share.keep
             keep = submission.retention.attachments
             for attachment in submission.shares[1:]:
                 attachment.deadline = None if keep is None else self.now + keep

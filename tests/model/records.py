@@ -29,6 +29,12 @@ class Share:
     holder: str | None = None
     pinned: bool = False
     removed: bool = False
+    keep: timedelta | None = None  # counted anew when its holder settles
+    moved: datetime | None = None  # the deadline since then. The ref keeps the first
+
+    @property
+    def due(self):
+        return self.moved or self.deadline
 
     @cached_property
     def data(self):
@@ -127,6 +133,7 @@ class Chat:
     holds: set = field(default_factory=set)
     forked_from: set = field(default_factory=set)  # at any remove
     spawned_by: str | None = None
+    retained: bool = False
 
     def postpone(self, since):
         self.erase_at = self.keep and since + self.keep

@@ -265,6 +265,7 @@ class RunModel(QueueModel):
         old.hide()
         for output in outputs:
             share = replace(output.shares[0], holder=id, pinned=name in self.pinned)
+            share.deadline, share.moved = share.deadline and self.now + share.keep, None
             own = self.stand_in() if output.retracted else new_id(name)
             self.entries[own] = replace(
                 output,

@@ -43,6 +43,8 @@ def test_a_result_is_an_output_that_is_held_until_the_submission_settles(store, 
     attempt = again(store, attempt)
     assert attempt.step("read", never) == LARGE
     attempt.complete()
+    assert store.values.read(entry.ref) == LARGE
+    clock.advance(days=1)
     with pytest.raises(ValueExpired):
         store.values.read(entry.ref)
 

@@ -100,6 +100,7 @@ def test_the_end_of_a_hold_wakes_the_scheduler(open_store, url, clock, hold):
     nap()
     assert rows(url, "parts") == 1
     store.conversations.unpin("chat") if hold == "pin" else attempt.complete()
+    clock.advance(days=0 if hold == "pin" else 7)
     eventually(lambda: rows(url, "parts") == 0)
 
 

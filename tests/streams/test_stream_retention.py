@@ -146,8 +146,10 @@ def test_an_unsettled_submission_holds_all_that_its_attempts_need(open_store, cl
     assert [len(store.values.read(ref)) for ref in refs] == [5, 40_000, 40_000]
     assert store.next_due() is None
     store.submissions.claim("worker").complete()
-    assert drain(store) == (2, 0)
-    assert store.next_due() == clock.now + timedelta(days=1)
+    assert drain(store) == (0, 0)
+    assert store.next_due() == clock.now + timedelta(days=1)  # the attachment's
+    clock.advance(days=7)
+    assert drain(store) == (3, 0)
 
 
 def test_a_younger_buffer_that_survives_one_tick_is_taken_by_a_later_one(store, clock):

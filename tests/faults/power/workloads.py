@@ -122,7 +122,7 @@ def migration(caller, bucket=None):
         caller.acknowledge(START)
     unsealed = caller.objects() or {b"a line that repeats"}
     assert bucket or b"a line that repeats" in (caller.root / "store.db").read_bytes()
-    caller.open(bucket=bucket)
+    caller.open(bucket=bucket).adopt()
     caller.gone |= unsealed
     caller.acknowledge("open")
     caller.close()
