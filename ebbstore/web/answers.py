@@ -17,6 +17,7 @@ from ebbstore.integrations.following import (
     Follower,
     Happening,
     Result,
+    Reveal,
     Started,
     Waiting,
     describe_waits,
@@ -31,28 +32,40 @@ _CURSOR = re.compile(
 
 
 async def stream_response(
-    store: AsyncStore, request: Request, id: str, *, reveal_error: bool = False
+    store: AsyncStore,
+    request: Request,
+    id: str,
+    *,
+    reveal_error: bool = False,
+    reveal_tools: bool = False,
 ) -> Response:
     """The stream's chunks, from the request's Last-Event-ID to the stream's end.
 
-    An error's text may hold anything, so it is sent only with `reveal_error`.
+    An error's text is sent only with `reveal_error`, and tools' arguments and results only with
+    `reveal_tools`, since they may hold anything.
     """
-    return await _StreamEvents(store, id, reveal_error).response(request)
+    return await _StreamEvents(store, id, Reveal(reveal_error, reveal_tools)).response(request)
 
 
 async def submission_response(
-    store: AsyncStore, request: Request, id: str, *, reveal_error: bool = False
+    store: AsyncStore,
+    request: Request,
+    id: str,
+    *,
+    reveal_error: bool = False,
+    reveal_tools: bool = False,
 ) -> Response:
     """The chunks of each attempt in turn, from the request's Last-Event-ID until it settles.
 
-    An error's text may hold anything, so it is sent only with `reveal_error`.
+    An error's text is sent only with `reveal_error`, and tools' arguments and results only with
+    `reveal_tools`, since they may hold anything.
     """
-    return await _SubmissionEvents(store, id, reveal_error).response(request)
+    return await _SubmissionEvents(store, id, Reveal(reveal_error, reveal_tools)).response(request)
 
 
 class _Events(Events):
-    def __init__(self, store: AsyncStore, id: str, reveal_error: bool) -> None:
-        super().__init__(store, id, reveal_error)
+    def __init__(self, store: AsyncStore, id: str, reveal: Reveal) -> None:
+        super().__init__(store, id, reveal)
         self._at = Follower(store)
 
     @abstractmethod
@@ -73,8 +86,8 @@ class _Events(Events):
                 case Chunk(type="text"):
                     yield self._event("chunk", each.data)
                 case Chunk():  # its type is data, so that it can never name an event
-                    typed = {"type": each.type, "data": for_a_browser(each.data)}
-                    yield self._event("typed", typed)
+                    data = for_a_browser(self._reveal.chunk(each.type, each.data))
+                    yield self._event("typed", {"type": each.type, "data": data})
                 case Result():
                     yield await self._result(each.ref, each.earlier)
                 case Started(is_retry=True):

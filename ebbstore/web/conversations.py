@@ -24,7 +24,7 @@ from ebbstore import (
     Value,
     ValueExpired,
 )
-from ebbstore.integrations.following import describe_waits, for_a_browser
+from ebbstore.integrations.following import Reveal, describe_waits, for_a_browser
 from ebbstore.integrations.items import entries_newest_first
 from ebbstore.toolkit import check_flag, check_name
 from ebbstore.web.responses import BadCursor, Events, Frame
@@ -42,19 +42,21 @@ async def conversation_response(
     *,
     outputs: bool = True,
     reveal_error: bool = False,
+    reveal_tools: bool = False,
 ) -> Response:
     """The entries, then their changes and live chunks, until the conversation is erased.
 
-    Without `outputs`, tool outputs and steps are left out. An error's text may hold anything,
-    so it is sent only with `reveal_error`.
+    Without `outputs`, tool outputs and steps are left out. An error's text is sent only with
+    `reveal_error`, and what may hold tools' arguments or results only with `reveal_tools`.
     """
     name, outputs = check_name(conversation, "conversation"), check_flag(outputs, "outputs")
-    return await _ConversationEvents(store, name, outputs, reveal_error).response(request)
+    reveal = Reveal(reveal_error, reveal_tools)
+    return await _ConversationEvents(store, name, outputs, reveal).response(request)
 
 
 class _ConversationEvents(Events):
-    def __init__(self, store: AsyncStore, name: str, outputs: bool, reveal_error: bool) -> None:
-        super().__init__(store, name, reveal_error)
+    def __init__(self, store: AsyncStore, name: str, outputs: bool, reveal: Reveal) -> None:
+        super().__init__(store, name, reveal)
         self._outputs = outputs
         self._label = sha256(name.encode()).hexdigest()[:12]  # a name may not fit into a header
         self._position = 0
@@ -120,9 +122,8 @@ class _ConversationEvents(Events):
             self._taken.append(await inbox.get())
             self._taken.extend(inbox.get_nowait() for _ in range(inbox.qsize()))
             changes = [each for each in self._taken if isinstance(each, Change)]
-            wanted = [
-                each for each in changes if _is_sent(each, _TOGETHER_BYTES) and not each.retracted
-            ]
+            shown = [each for each in changes if self._reveal.shows(each) and not each.retracted]
+            wanted = [each for each in shown if _is_sent(each, _TOGETHER_BYTES)]
             found = await self._store.conversations.fetch(self._id, wanted) if wanted else []
             self._values = {entry.id: entry.value for entry in found}
         return self._taken.popleft()
@@ -155,7 +156,8 @@ class _ConversationEvents(Events):
 
     def _chunk(self, stream: str, chunk: Chunk) -> Frame:
         self._held[stream] = chunk.seq + 1
-        data = chunk.data if chunk.type == "text" else for_a_browser(chunk.data)
+        data = self._reveal.chunk(chunk.type, chunk.data)
+        data = data if chunk.type == "text" else for_a_browser(data)
         return self._event("chunk", {"stream": stream, "type": chunk.type, "data": data})
 
     async def _changed(self, change: Change) -> Frame:
@@ -171,9 +173,9 @@ class _ConversationEvents(Events):
     async def _describe(self, change: Change) -> dict[str, Any]:
         names = "id", "position", "kind", "role", "tool", "submission", "state", "expired"
         data = {name: getattr(change, name) for name in names}
-        data |= {"at": change.at.isoformat(), "meta": for_a_browser(change.meta)}
-        data["error"] = change.record.error if change.record and self._reveal_error else None
-        data["value"] = await self._value(change)
+        data |= {"at": change.at.isoformat(), "meta": for_a_browser(self._reveal.meta(change))}
+        data["error"] = self._reveal.error(change.record.error) if change.record else None
+        data["value"] = await self._value(change) if self._reveal.shows(change) else None
         if isinstance(record := change.record, Submission):
             files = [{"id": r.id, "name": r.name, "size": r.size} for r in record.attachments]
             data |= {"attachments": files, "joined_to": record.joined_to}

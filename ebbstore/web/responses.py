@@ -11,7 +11,8 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from ebbstore import AsyncStore, Erased, NotFound, StoreClosed, StoreCorrupt, ValueCorrupt
-from ebbstore.toolkit import check_flag, wrong_type
+from ebbstore.integrations.following import Reveal
+from ebbstore.toolkit import wrong_type
 
 _RECONNECT_MS = 1000
 
@@ -27,14 +28,14 @@ class BadCursor(Exception):
 class Events(ABC):
     """One response. Each event's id is a cursor that says what the client holds after it."""
 
-    def __init__(self, store: AsyncStore, id: str, reveal_error: bool) -> None:
+    def __init__(self, store: AsyncStore, id: str, reveal: Reveal) -> None:
         if not isinstance(store, AsyncStore):
             raise wrong_type("store", "an AsyncStore", store)
         if not isinstance(id, str):
             raise wrong_type("id", "a str", id)
         self._store = store
         self._id = id
-        self._reveal_error = check_flag(reveal_error, "reveal_error")
+        self._reveal = reveal
         self.has_ended = False
 
     @abstractmethod
@@ -84,7 +85,7 @@ class Events(ABC):
 
     def _end(self, state: str, error: str | None = None) -> ServerSentEvent:
         self.has_ended = True
-        return self._event("end", {"state": state, "error": error if self._reveal_error else None})
+        return self._event("end", {"state": state, "error": self._reveal.error(error)})
 
     def _event(self, name: str, data: object) -> ServerSentEvent:
         # The format turns CR into LF and cannot carry a lone surrogate. ASCII JSON has neither.

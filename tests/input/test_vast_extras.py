@@ -73,6 +73,7 @@ BY_NAME = {
     "progress": BY_PARAMETER["progress"],
     "request": ANY,
     "reveal_error": FLAG,
+    "reveal_tools": FLAG,
     "run_config": ANY,
     "runner_options": ANY,
     "serde": ANY,

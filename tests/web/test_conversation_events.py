@@ -108,7 +108,7 @@ async def test_errors_tracebacks_and_large_outputs_stay_on_the_server(astore, co
     except KeyError as error:
         await attempt.fail(error)
     await astore.messages.append(NAME, "user", "last")
-    for options, count in (({}, 3), ({"outputs": False}, 2)):
+    for options, count in (({}, 3), ({"reveal_tools": True}, 3), ({"outputs": False}, 2)):
         connection = await connect(**options)
         events = await connection.take(count)
         await connection.close()

@@ -12,15 +12,15 @@ from ebbstore import AsyncStore, Erased, NotFound, StoreClosed, StoreCorrupt, Va
 from ebbstore.integrations.ai_sdk import turns
 from ebbstore.integrations.ai_sdk.parts import UI
 from ebbstore.integrations.ai_sdk.telling import Interrupted, Telling, error
-from ebbstore.integrations.following import Follower
+from ebbstore.integrations.following import Follower, Reveal
 
 _RESUME = "The answer was interrupted."  # pages match this text
 
 logger = logging.getLogger("ebbstore")
 
 
-async def _answer(store: AsyncStore, id: str, reveal_error: bool) -> AsyncIterator[UI]:
-    telling = Telling(store, id, partial(turns.written, store), reveal_error)
+async def _answer(store: AsyncStore, id: str, reveal: Reveal) -> AsyncIterator[UI]:
+    telling = Telling(store, id, partial(turns.written, store), reveal)
     async for each in Follower(store).submission(id):
         for chunk in await telling.add(each):
             yield chunk
@@ -34,9 +34,9 @@ def _frame(chunk: UI) -> bytes:
 class AnswerResponse(EventSourceResponse):
     """The client takes any clean end for success, so an early one is preceded by an error."""
 
-    def __init__(self, store: AsyncStore, ids: Sequence[str], reveal_error: bool) -> None:
+    def __init__(self, store: AsyncStore, ids: Sequence[str], reveal: Reveal) -> None:
         headers = {"x-vercel-ai-ui-message-stream": "v1"}
-        super().__init__(self._frames(store, ids, reveal_error), headers=headers)
+        super().__init__(self._frames(store, ids, reveal), headers=headers)
         self._is_whole = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -50,11 +50,11 @@ class AnswerResponse(EventSourceResponse):
         await super().__call__(scope, receive, guarded)
 
     async def _frames(
-        self, store: AsyncStore, ids: Sequence[str], reveal_error: bool
+        self, store: AsyncStore, ids: Sequence[str], reveal: Reveal
     ) -> AsyncIterator[bytes]:
         try:
             for id in ids:
-                async for chunk in _answer(store, id, reveal_error):
+                async for chunk in _answer(store, id, reveal):
                     # The client stops reading at an error, and a later answer is still to come.
                     if chunk["type"] != "error" or id == ids[-1]:
                         yield _frame(chunk)

@@ -10,7 +10,7 @@ from ebbstore import AsyncStore, Chunk, Entry, Stream, Submission, ValueExpired
 from ebbstore.integrations.ai_sdk import turns
 from ebbstore.integrations.ai_sdk.parts import UI, fold, whole_part
 from ebbstore.integrations.ai_sdk.telling import Telling
-from ebbstore.integrations.following import Ended, Happening, Result, given_message
+from ebbstore.integrations.following import Ended, Happening, Result, Reveal, given_message
 
 _Streams: TypeAlias = dict[str, tuple[Stream, list[Chunk] | None]]
 
@@ -18,8 +18,8 @@ _ENTRIES_PER_TURN = 16
 _LARGEST_PAGE = 16_384
 
 
-async def messages(store: AsyncStore, conversation: str, limit: int) -> list[UI]:
-    heads, entries, submissions = await _last_turns(store, conversation, limit)
+async def messages(store: AsyncStore, conversation: str, limit: int, reveal: Reveal) -> list[UI]:
+    heads, entries, submissions = await _last_turns(store, conversation, limit, reveal)
     settled = [each for each in submissions.values() if each.state.settled and not each.joined_to]
     written = _by_turn(entries)
     wanted = [*heads, *[entry for each in settled for entry in turns.shown_in(written[each.id])]]
@@ -38,7 +38,7 @@ async def messages(store: AsyncStore, conversation: str, limit: int) -> list[UI]
         if not submission or submission.joined_to:
             continue
         if submission.state.settled:
-            telling = Telling(store, head.id, entries_of)
+            telling = Telling(store, head.id, entries_of, reveal)
             told = [await telling.add(each) for each in _happenings(submission, streams)]
             found.append(fold(chunk for chunks in told for chunk in chunks))
         elif head.id != heads[-1].id:  # keeps the place that resuming fills
@@ -48,7 +48,7 @@ async def messages(store: AsyncStore, conversation: str, limit: int) -> list[UI]
 
 
 async def _last_turns(
-    store: AsyncStore, name: str, limit: int
+    store: AsyncStore, name: str, limit: int, reveal: Reveal
 ) -> tuple[list[Entry], list[Entry], dict[str, Submission]]:
     """The entries that begin the turns, all entries since the first, and the turns' records."""
     heads, entries, records = list[Entry](), list[Entry](), dict[str, Submission]()
@@ -56,7 +56,7 @@ async def _last_turns(
     while True:
         size, before = min(size, _LARGEST_PAGE), entries[0] if entries else sys.maxsize
         page = await store.conversations.timeline(name, before=before, limit=size)
-        entries[:0], starts = page, list(filter(_begins_a_turn, page))
+        entries[:0], starts = page, [e for e in page if _begins_a_turn(e) and reveal.shows(e)]
         while starts and len(heads) < limit:
             starts, last = starts[: len(heads) - limit], starts[len(heads) - limit :]
             records |= await _records(store, [each for each in last if each.kind == "submission"])

@@ -31,6 +31,10 @@ class Parts:
                 return self._delta(type, data)
             case "tool_call", {"call_id": str(id), "tool": str(name)}:
                 return self._part(self._call(id, name, data.get("arguments")))
+            case "approval_request", {"call_id": str(id), "tool": str(name), "arguments": given}:
+                # The call may have come without its arguments, which the user must now judge.
+                call = [self._call(id, name, given)] if self._answered.get(id) is False else []
+                return self._part(*call, _data(type, data))
             case "approval", {"call_id": str(id), "approved": False} if id in self._answered:
                 refused = self._result(id, {"error": data.get("reason") or "It was not approved."})
                 return self._part(refused, _data(type, data))

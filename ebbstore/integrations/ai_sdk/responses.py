@@ -10,7 +10,8 @@ from ebbstore.integrations.ai_sdk import history, turns
 from ebbstore.integrations.ai_sdk.answers import AnswerResponse
 from ebbstore.integrations.ai_sdk.parts import UI
 from ebbstore.integrations.ai_sdk.requests import ChatRequest, refusals
-from ebbstore.toolkit import check_count, check_flag, check_name, wrong_type
+from ebbstore.integrations.following import Reveal
+from ebbstore.toolkit import check_count, check_name, wrong_type
 
 
 async def chat_response(
@@ -19,24 +20,26 @@ async def chat_response(
     *,
     conversation: str | None = None,
     reveal_error: bool = False,
+    reveal_tools: bool = False,
     **options: Any,
 ) -> Response:
     """Admit the user's message, with `options` as for `admit`, and send its answer.
 
-    An error's text may hold anything, so it is sent only with `reveal_error`.
+    An error's text is sent only with `reveal_error`, and tools' arguments and results only with
+    `reveal_tools`, since they may hold anything.
     """
     _check(store)
-    check_flag(reveal_error, "reveal_error")
+    reveal = Reveal(reveal_error, reveal_tools)
     if not isinstance(chat, ChatRequest):
         raise wrong_type("chat", "what read_chat returns", chat)
     name = chat.id if conversation is None else check_name(conversation, "conversation")
     with refusals():
         submission = await turns.admit(store, name, chat, options)
-    return AnswerResponse(store, [submission.id], reveal_error)
+    return AnswerResponse(store, [submission.id], reveal)
 
 
 async def resume_response(
-    store: AsyncStore, conversation: str, *, reveal_error: bool = False
+    store: AsyncStore, conversation: str, *, reveal_error: bool = False, reveal_tools: bool = False
 ) -> Response:
     """Send the unsettled answers and the last one, each from its start.
 
@@ -44,20 +47,25 @@ async def resume_response(
     was cut off would take its half of the answer for the whole.
     """
     _check(store)
-    check_flag(reveal_error, "reveal_error")
+    reveal = Reveal(reveal_error, reveal_tools)
     with refusals():
         ids = await turns.to_resume(store, conversation)
     if not ids:
         return Response(status_code=204, headers={"Cache-Control": "no-store"})
-    return AnswerResponse(store, ids, reveal_error)
+    return AnswerResponse(store, ids, reveal)
 
 
-async def chat_messages(store: AsyncStore, conversation: str, *, limit: int = 100) -> list[UI]:
-    """The last `limit` turns as `UIMessage`s, for a page to start from."""
+async def chat_messages(
+    store: AsyncStore, conversation: str, *, limit: int = 100, reveal_tools: bool = False
+) -> list[UI]:
+    """The last `limit` turns as `UIMessage`s, for a page to start from.
+
+    Tools' arguments and results are in them only with `reveal_tools`.
+    """
     _check(store)
-    limit = check_count(limit, "limit", 1)
+    limit, reveal = check_count(limit, "limit", 1), Reveal(errors=False, tools=reveal_tools)
     with refusals():
-        return _well_formed(await history.messages(store, conversation, limit))
+        return _well_formed(await history.messages(store, conversation, limit, reveal))
 
 
 def _well_formed(messages: list[UI]) -> list[UI]:

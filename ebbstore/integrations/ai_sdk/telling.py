@@ -9,6 +9,7 @@ from ebbstore.integrations.following import (
     Ended,
     Happening,
     Result,
+    Reveal,
     Started,
     Waiting,
     describe_waits,
@@ -28,9 +29,9 @@ class Telling:
         store: AsyncStore,
         id: str,
         written: Callable[[str], Awaitable[Sequence[Entry]]],
-        reveal_error: bool = False,
+        reveal: Reveal,
     ) -> None:
-        self._store, self._id, self._written, self._reveal_error = store, id, written, reveal_error
+        self._store, self._id, self._written, self._reveal = store, id, written, reveal
         self._parts, self._retelling, self._has_started = Parts(), Retelling(), False
 
     async def add(self, each: Happening) -> list[UI]:
@@ -44,7 +45,7 @@ class Telling:
             chunks.append({"type": "start", "messageId": self._id, "messageMetadata": about})
         match each:
             case Chunk():
-                chunks += parts.add(each.type, each.data)
+                chunks += self._chunk(each.type, each.data)
             case Result():
                 if each.is_late:
                     raise Interrupted
@@ -59,17 +60,21 @@ class Telling:
                 chunks += [_metadata(each.state, []), self._last(each)]
         return chunks
 
+    def _chunk(self, type: str, data: object) -> list[UI]:
+        return self._parts.add(type, self._reveal.chunk(type, data))
+
     async def _result(self, result: Result) -> list[UI]:
         entries = await self._written(self._id)
         value = await self._value(result.ref, entries)
         if not isinstance(value, str):
             return self._parts.whole(result.ref, value)
         told = self._retelling.stream(len(result.earlier), value, entries)
-        return [chunk for each in told for chunk in self._parts.add(*each)]
+        return [chunk for each in told for chunk in self._chunk(*each)]
 
     async def _replies(self) -> list[UI]:
         chunks = []
-        for entry in filter(turns.is_reply, await self._written(self._id)):
+        shown = filter(self._reveal.shows, await self._written(self._id))
+        for entry in filter(turns.is_reply, shown):
             assert entry.ref
             text = await self._value(entry.ref, [entry])
             chunks += self._parts.close() + self._parts.whole(entry.ref, text)
@@ -86,7 +91,7 @@ class Telling:
             return {"type": "finish", "finishReason": "stop"}
         if ended.state == "aborted":
             return {"type": "abort"}
-        return error((self._reveal_error and ended.error) or "The answer failed.")
+        return error(self._reveal.error(ended.error) or "The answer failed.")
 
 
 def error(text: str) -> UI:
