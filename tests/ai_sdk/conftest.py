@@ -45,8 +45,15 @@ def node(start_node, database):
 
 
 @pytest.fixture
-def api(url, clock, store):
-    app = routes(AsyncStore(url, clock=clock, scheduler=False))
+def options():
+    """Those of the host's responses. A test overrides them by parametrizing this name."""
+    return {}
+
+
+@pytest.fixture
+def api(url, clock, store, options):
+    store.conversations.take("chat", "ada")  # so that a test may write before a page opens
+    app = routes(AsyncStore(url, clock=clock, scheduler=False), **options)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -3,6 +3,7 @@
 import re
 import sys
 from contextlib import asynccontextmanager
+from functools import partial
 
 import uvicorn
 
@@ -14,7 +15,9 @@ EXAMPLE = re.search(
 )[1]
 
 
-def routes(store):
+def routes(store, **options):
+    """The options go to each response and to the history."""
+
     @asynccontextmanager
     async def lifespan(app):
         async with store:
@@ -23,6 +26,8 @@ def routes(store):
     names = {"store": store, "lifespan": lifespan}
     imports = EXAMPLE[: EXAMPLE.index("store = ")]
     exec(imports + EXAMPLE[EXAMPLE.index("app = ") :], names)
+    for name in "chat_response", "resume_response", "chat_messages":
+        names[name] = partial(names[name], **options)
     return names["app"]
 
 

@@ -4,7 +4,10 @@ import json
 import time
 from uuid import uuid4
 
+import pytest
+
 INTERRUPTED = "The answer was interrupted."
+revealing = pytest.mark.parametrize("options", [{"reveal_tools": True}], ids=["revealing"])
 
 
 def said(messages):

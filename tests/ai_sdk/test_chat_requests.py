@@ -123,6 +123,25 @@ async def test_stale_and_contradicting_messages_are_refused(astore):
     assert (await refusal(post(astore, body()))).startswith("410")
 
 
+async def test_a_chat_whose_erasure_was_interrupted_refuses_at_once(astore, store):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    await astore.conversations.take("chat", "ada")
+    await post(astore, body())
+    with pytest.raises(KeyboardInterrupt):
+        store.conversations.erase_owner("ada", progress=interrupt)
+    for data in body(message_id="m2"), body(text="Edited", messageId="m1"):
+        assert (await refusal(post(astore, data))).startswith("410")
+
+
+async def test_an_erased_chat_has_no_history_and_nothing_to_resume(astore):
+    await post(astore, body())
+    await astore.conversations.erase("chat")
+    assert await chat_messages(astore, "chat") == []
+    assert (await resume_response(astore, "chat")).status_code == 204
+
+
 async def test_an_edit_that_is_refused_rewinds_nothing(url):
     async with AsyncStore(url, limits=Limits(attachments=1)) as store:
         await post(store, body())

@@ -9,7 +9,7 @@ from openai.types.responses import ResponseReasoningItem
 from ebbstore import AsyncStore
 from ebbstore.demo.scripted_model import call
 from ebbstore.integrations.openai_agents import EbbSession
-from tests.ai_sdk.pages import said
+from tests.ai_sdk.pages import revealing, said
 from tests.integrations.turns import LOG, finish, ops_agent, scripted, work
 from tests.servers import eventually
 from tests.support import drain
@@ -28,7 +28,7 @@ def parts(view):
     """A result's preview counts bytes where its chunk counted characters."""
     return [
         {
-            k: v.replace("characters", "bytes") if k == "output" else v
+            k: v.replace("characters", "bytes") if k == "output" and v else v
             for k, v in p.items()
             if k != "id"
         }
@@ -46,6 +46,7 @@ def careless_agent():
     return scripted([thought, call("broken")], "It failed.", tools=[broken])
 
 
+@revealing
 @pytest.mark.parametrize("case", ["approved", "refused", "failed"])
 def test_a_run_turn_answer_keeps_its_parts(open_page, store, clock, run, case):
     page = open_page().send("go")
@@ -72,6 +73,7 @@ def test_a_request_for_approval_outlasts_its_chunks(open_page, store, clock, run
     view = page.until(lambda view: view["messages"][-1].get("metadata", {}).get("waits"))
     deploy, request = parts(view)[-2:]
     assert (deploy["type"], deploy["state"]) == ("tool-deploy", "input-available")
+    assert deploy["input"] == {} and request["data"]["arguments"] == "{}"
     assert request["data"]["signal"] == store.submissions.get(id).waiting_for
     run(finish, id, agent)
     assert [part.get("state", part["type"]) for part in parts(page.done())[-4:]] == [

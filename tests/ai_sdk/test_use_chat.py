@@ -3,11 +3,12 @@
 import base64
 import re
 from datetime import timedelta
+from urllib.error import HTTPError
 from urllib.request import urlopen
 
 import pytest
 
-from tests.ai_sdk.pages import INTERRUPTED, said
+from tests.ai_sdk.pages import INTERRUPTED, revealing, said
 from tests.runs.support import park
 from tests.servers import eventually
 from tests.support import drain
@@ -35,6 +36,7 @@ def turn(claim):
     return turn
 
 
+@revealing
 def test_parts_arrive_in_order_and_the_history_has_the_same(open_page, claim):
     page = open_page().send("Tides?")
     stream = say(attempt := claim())
@@ -81,6 +83,7 @@ def test_parts_arrive_in_order_and_the_history_has_the_same(open_page, claim):
     reloaded.validate()
 
 
+@revealing
 def test_a_call_that_was_refused_or_cut_short_does_not_look_done(open_page, claim):
     page = open_page().send("Q")
     stream = say(attempt := claim())
@@ -98,6 +101,36 @@ def test_a_call_that_was_refused_or_cut_short_does_not_look_done(open_page, clai
             (None, "output-error", "It did not finish."),
         ]
         assert [p["type"] for p in parts[3:]] == ["data-approval"] * 2
+
+
+def test_by_default_a_tools_part_has_only_its_name_and_state(open_page, claim):
+    page = open_page().send("Q")
+    stream = say(attempt := claim())
+    for id in "abc":
+        stream.emit("tool_call", {"call_id": id, "tool": "sql", "arguments": {"query": id}})
+    stream.emit("tool_result", {"call_id": "a", "output": "secret"})
+    stream.emit("tool_result", {"call_id": "b", "error": "secret"})
+    request = {"signal": "s", "call_id": "c", "tool": "sql", "arguments": '{"query": "c"}'}
+    stream.emit("approval_request", request)
+    stream.emit("tool_result", {"call_id": "c", "output": "secret"})
+    attempt.complete()
+    call = {"type": "tool-sql", "providerExecuted": True, "input": None}
+    done = {"state": "output-available", "output": None}
+    for each in page, open_page(), open_page().call("resumeStream"):
+        view = each.done()
+        assert view["errors"] == view["toolCalls"] == []
+        assert view["messages"][1]["parts"] == [
+            call | done | {"toolCallId": "a"},
+            call
+            | {
+                "toolCallId": "b",
+                "state": "output-error",
+                "errorText": "The call did not succeed.",
+            },
+            call | done | {"toolCallId": "c", "input": {"query": "c"}},
+            {"type": "data-approval_request", "data": request},
+        ]
+        each.validate()
 
 
 def test_any_text_stays_text(open_page, claim):
@@ -186,13 +219,16 @@ def test_a_failure_is_an_error_that_hides_its_cause(open_page, claim):
     assert "hunter2" not in str([view, open_page().done()])
 
 
-def test_an_erasure_in_mid_answer_is_an_error(open_page, claim, store):
+def test_an_erasure_in_mid_answer_is_an_error(open_page, claim, store, api):
     page = open_page().send("Q")
     say(claim(), "half")
     page.shows("Q", "half")
     store.conversations.erase("chat")
     assert page.done()["errors"] == ["The chat was erased."]
-    assert open_page().call("resumeStream").done()["messages"] == []
+    for path in "chat", "chat/stream":
+        with pytest.raises(HTTPError, match="410") as refused:
+            urlopen(f"{api}/{path}")
+        refused.value.close()
 
 
 def test_a_double_send_is_answered_once(open_page, claim, store):
@@ -249,6 +285,7 @@ def test_regenerating_and_editing_rewind(open_page, store, turn):
     assert [entry.value for entry in store.conversations.timeline("chat")] == ["Edited", "C1"]
 
 
+@revealing
 def test_a_run_that_waits_stays_open_and_says_what_for(open_page, claim, store, clock):
     page = open_page().send("Tidy up")
     stream = say(attempt := claim(), "May I? ")
