@@ -6,7 +6,7 @@ Run it with `python examples/chat/app.py`. It has no sign-in, so it listens on l
 import argparse
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
@@ -26,6 +26,8 @@ from ebbstore.web import conversation_response
 
 # Short, so that the answer of a killed process restarts while you watch.
 LEASE = timedelta(seconds=3)
+# Set CHAT_REVEAL_TOOLS=1 only if users may read all that the tools are given and return.
+REVEAL_TOOLS = os.environ.get("CHAT_REVEAL_TOOLS") == "1"
 STATUS = {
     ebbstore.InvalidInput: 400,
     ebbstore.NotFound: 404,
@@ -65,10 +67,11 @@ User = Annotated[str, Cookie(alias="chat_user", min_length=1)]
 
 
 async def own_chat(chat: str, user: User) -> str:
-    """A chat's id is random, and its first message makes it the sender's."""
-    found = await store.conversations.get(chat)
-    if found and found.owner != user:
-        raise NotFound("You have no such chat.")
+    """Let only its owner reach a chat. The first to ask for one, even to read, becomes that."""
+    try:
+        await store.conversations.take(chat, user)
+    except ebbstore.Conflict:
+        raise NotFound("You have no such chat.") from None
     return chat
 
 
@@ -87,19 +90,24 @@ Turn = Annotated[Submission, Depends(own_turn)]
 
 @app.get("/chats")
 async def chats(user: User) -> list[dict[str, str | None]]:
-    mine = await store.conversations.list(owner=user, order="recent")
-    return [{"id": chat.id, "title": chat.title} for chat in mine]
+    """The most recent chats. One that was only opened has no title, and is left out."""
+    found, last = list[dict[str, str | None]](), None
+    while len(found) < 100 and (
+        page := await store.conversations.list(owner=user, order="recent", after=last)
+    ):
+        found += [{"id": chat.id, "title": chat.title} for chat in page if chat.title]
+        last = page[-1]
+    return found
 
 
 @app.get("/chats/{chat}/events")
 async def events(chat: Chat, request: Request) -> Response:
-    return await conversation_response(store, request, chat)
+    return await conversation_response(store, request, chat, reveal_tools=REVEAL_TOOLS)
 
 
 @app.put("/chats/{chat}/messages/{key}")
 async def send(
     chat: Chat,
-    user: User,
     key: str,  # one key, one answer, however often it is sent
     text: Annotated[str, Form()],
     files: Annotated[list[UploadFile], File(default_factory=list)],
@@ -113,8 +121,9 @@ async def send(
         for file in files
     ]
     async with store.batch():
-        if not await store.conversations.get(chat):
-            await store.conversations.update(chat, owner=user, title=text[:60])
+        found = await store.conversations.get(chat)
+        if found and not found.title:
+            await store.conversations.update(chat, title=text[:60])
         if replaces:
             old = await own_turn(chat, replaces)
             for ref in old.attachments:
@@ -144,8 +153,9 @@ async def decide(
 
 
 @app.delete("/chats/{chat}")
-async def delete(chat: Chat) -> None:
-    await store.conversations.erase(chat)
+async def delete(chat: str, user: User) -> None:
+    with suppress(ebbstore.Erased):  # the request is a repeat
+        await store.conversations.erase(await own_chat(chat, user))
 
 
 @app.get("/chats/{chat}/messages/{id}/files/{number}")
@@ -161,7 +171,7 @@ async def attachment(turn: Turn, number: int) -> Response:
 @app.get("/chats/{chat}/outputs/{id}")
 async def full_output(chat: Chat, id: str) -> Response:
     output = await store.outputs.get(id)
-    if output.conversation != chat:
+    if output.conversation != chat or not REVEAL_TOOLS:
         raise NotFound("This chat has no such output.")
     return await download(output.ref, "text/plain", "inline")
 

@@ -1,10 +1,10 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from fastapi import Body, FastAPI, Request
+from fastapi import Body, Depends, FastAPI, Request
 from fastapi.responses import PlainTextResponse
 
-from ebbstore import AsyncStore, Conflict, Erased, InvalidInput, LimitExceeded, Worker
+from ebbstore import AsyncStore, Conflict, Erased, InvalidInput, LimitExceeded, NotFound, Worker
 from ebbstore.web import submission_response
 
 store = AsyncStore("chat.db")
@@ -25,15 +25,22 @@ async def lifespan(app):  # a deploy lets running answers finish and leaves the 
 
 
 app = FastAPI(lifespan=lifespan)
-for refusal, status in {InvalidInput: 400, Conflict: 409, Erased: 410, LimitExceeded: 413}.items():
+STATUS = {InvalidInput: 400, NotFound: 404, Conflict: 409, Erased: 410, LimitExceeded: 413}
+for refusal, status in STATUS.items():
     app.add_exception_handler(refusal, lambda _, e, s=status: PlainTextResponse(str(e), s))
 
 
-@app.post("/chats/{chat}")
-async def send(chat: str, text: str = Body(), key: str = Body()):  # one key, one answer
+def signed_in():  # put your own sign-in here
+    return "ada"
+
+
+@app.post("/chats/{chat}")  # one key, one answer
+async def send(chat: str, text: str = Body(), key: str = Body(), user: str = Depends(signed_in)):
+    await store.conversations.take(chat, user)  # raises Conflict if it is another user's
     return {"id": (await store.submissions.admit(chat, text, key=key)).id}
 
 
 @app.get("/answers/{id}")
-async def watch(id: str, request: Request):  # for EventSource; check your user's access here
+async def watch(id: str, request: Request, user: str = Depends(signed_in)):  # for EventSource
+    await store.conversations.take((await store.submissions.get(id)).conversation, user)
     return await submission_response(store, request, id)

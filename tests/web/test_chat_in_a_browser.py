@@ -21,8 +21,9 @@ SENDS = "**/messages/*"
 
 
 class Server:
-    def __init__(self, store_url, folder):
-        self._store_url, self._port, self._running = store_url, free_port(), ExitStack()
+    def __init__(self, store_url, folder, **env):
+        self._env = env | {"CHAT_STORE": store_url}
+        self._port, self._running = free_port(), ExitStack()
         self.url, self.gate = f"http://127.0.0.1:{self._port}", folder / "gate"
         self.start()
         self.store = Store(store_url, scheduler=False)
@@ -32,7 +33,7 @@ class Server:
         command += ["--no-access-log"]
         path = os.pathsep.join([str(ROOT), str(ROOT / "examples" / "chat")])
         self._running.enter_context(
-            serving(*command, PYTHONPATH=path, CHAT_STORE=self._store_url, CHAT_GATE=self.gate)
+            serving(*command, PYTHONPATH=path, CHAT_GATE=self.gate, **self._env)
         )
 
     def kill(self):
@@ -48,7 +49,7 @@ def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     is_file = request.param == "sqlite"
     url = str(folder / "chat.db") if is_file else request.getfixturevalue("postgres").new_url()
-    server = Server(url, folder)
+    server = Server(url, folder, CHAT_REVEAL_TOOLS=1)
     with server.store:
         yield server
     server.kill()
@@ -313,11 +314,42 @@ def test_the_page_comes_back_after_a_proxys_error(tab):
     tab.get_by_text("No connection").wait_for(state="hidden")
 
 
+def test_the_page_gives_up_on_a_server_that_stays_away(tab):
+    tab.route("**/chats/**", lambda route: route.fulfill(status=503))
+    tab.evaluate("""() => {
+        const later = setTimeout;
+        window.setTimeout = (wake, ms) => (ms === 1000 ? queueMicrotask(wake) : later(wake, ms));
+        window.fetch = async () => new Response(null, { status: 503 });
+    }""")
+    say(tab, "my words")
+    shows(tab, ".status", "Not sent. The server cannot be reached.")
+    tab.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    shows(tab, "#problem", "The server cannot be reached. Reload the page to try again.")
+
+
+@pytest.mark.sqlite_only
+def test_by_default_the_page_shows_only_a_tools_name(context, tmp_path):
+    server = Server(str(tmp_path / "chat.db"), tmp_path)
+    with server.store, ExitStack() as stack:
+        stack.callback(server.kill)
+        tab = stack.enter_context(context[0].new_page())
+        tab.goto(server.url)
+        say(tab, "tides")
+        states(tab, "completed")
+        shows(tab, ".tool, pre", "search · finished")
+        entries = server.store.conversations.timeline(name(tab))
+        (output,) = [entry for entry in entries if entry.kind == "output"]
+        assert tab.request.get(f"{server.url}/chats/{name(tab)}/outputs/{output.id}").status == 404
+        say(tab, "Email Ada")
+        shows(tab, ".request pre", '{"to":"ada@example.com","text":"Email Ada"}')
+
+
 def test_spaces_are_not_sent_and_a_refused_message_is_not_lost(server, tab):
     say(tab, " \n ")
     assert tab.locator("article").count() == 0
     blank = tab.request.put(f"{server.url}/chats/{name(tab)}/messages/k", form={"text": " \t"})
-    assert blank.status == 400 and server.store.conversations.get(name(tab)) is None
+    assert blank.status == 400 and server.store.conversations.timeline(name(tab)) == []
+    assert tab.request.get(f"{server.url}/chats").json() == []
 
     tab.route(SENDS, lambda route: route.fulfill(status=413, json={"detail": "Too big."}), times=1)
     say(tab, "my words")

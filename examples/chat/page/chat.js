@@ -7,6 +7,8 @@ const link = (href, textContent) => Object.assign(document.createElement("a"), {
 const size = (bytes) => (bytes < 1024 ? `${bytes} B` : `${Math.round(bytes / 1024)} KiB`);
 const textOf = (value) => value?.content ?? value?.preview ?? "";
 const pause = () => new Promise((done) => setTimeout(done, 1000));
+const TRIES = 300; // about a second apart, which outlasts a restart
+const GAVE_UP = "The server cannot be reached.";
 const STATUS = {
   queued: "Queued.",
   running: "Answering…",
@@ -22,11 +24,12 @@ history.replaceState(null, "", `?${new URLSearchParams({ chat: id })}`);
 const chat = `/chats/${encodeURIComponent(id)}`;
 const form = $("form");
 let events;
+let failures = 0; // of the events' connection, in a row
 let outbox = Promise.resolve();
 
 // Every request is safe to repeat, so one that gets no reply is sent again.
 async function call(method, path, body) {
-  for (;; await pause()) {
+  for (let tries = 0; tries < TRIES; tries++, await pause()) {
     const response = await fetch(path, { method, body }).catch(() => null);
     const isAway = !response || [502, 503, 504].includes(response.status);
     if (isAway || events?.readyState === EventSource.OPEN) $("#offline").hidden = !isAway;
@@ -35,6 +38,8 @@ async function call(method, path, body) {
     if (response.ok) return reply;
     throw new Error(typeof reply?.detail === "string" ? reply.detail : response.statusText);
   }
+  $("#offline").hidden = true;
+  throw new Error(GAVE_UP);
 }
 
 function report(error) {
@@ -43,7 +48,7 @@ function report(error) {
 
 function startAnew() {
   onbeforeunload = null;
-  location.replace("/"); // an erased chat's id cannot be used again
+  location.replace("/"); // the id is erased or another user's
 }
 
 async function listChats() {
@@ -61,7 +66,10 @@ function connect() {
   const source = (events = new EventSource(`${chat}/events`));
   const on = (name, handle) => source.addEventListener(name, (e) => handle(JSON.parse(e.data)));
   source.addEventListener("open", () => $("#turns").replaceChildren(), { once: true });
-  source.onopen = () => listChats().catch(report);
+  source.onopen = () => {
+    failures = 0;
+    listChats().catch(report);
+  };
   on("entry", (entry) => (entry.kind === "submission" ? showTurn(entry) : showPart(entry)));
   on("chunk", ({ stream, type, data }) => {
     const answer = byId(stream);
@@ -75,12 +83,16 @@ function connect() {
     else report(new Error("The rest of this chat cannot be read."));
   });
   source.onerror = async () => {
-    $("#offline").hidden = false;
+    $("#offline").hidden = ++failures >= TRIES;
+    if (failures >= TRIES) {
+      source.close();
+      return report(new Error(`${GAVE_UP} Reload the page to try again.`));
+    }
     // EventSource resumes by itself, except after an HTTP error, and it does not say which.
     if (source.readyState !== EventSource.CLOSED) return;
     const response = await fetch(source.url).catch(() => null);
     response?.body?.cancel();
-    if (response?.status === 404) return startAnew();
+    if ([404, 410].includes(response?.status)) return startAnew();
     await pause();
     connect();
   };
@@ -120,6 +132,8 @@ function showPart(entry) {
   if (entry.kind === "stream") {
     const answer = part("#text");
     if (entry.value) answer.textContent = textOf(entry.value).trimStart();
+  } else if (entry.kind === "output" && !entry.value) { // the server reveals no results
+    part("#tool").textContent = `${entry.tool} · ${entry.meta?.is_error ? "failed" : "finished"}`;
   } else if (entry.kind === "output") {
     const output = part("#output");
     $("summary", output).textContent = `${entry.tool} · ${entry.expired ? "expired" : size(entry.value.size)}`;
