@@ -25,7 +25,7 @@ def check_thread_id(value: object, what: str) -> str:
 
 def thread_of(conversation: str) -> str | None:
     """The id of the thread that this conversation would hold, or None if none could."""
-    id, _ = _split(conversation)
+    id, _ = _split(checks.name(conversation, "conversation"))
     return id if 0 < len(id) <= MAX_THREAD_ID else None
 
 

@@ -110,7 +110,9 @@ def the_scheduler_after_a_crash_with_a_long_wal(path):
 
 
 def the_tick_after_other_writes_have_tried(path):
-    record_outputs(path, 40, 40_000).close()
+    with record_outputs(path, 40, 40_000) as store:
+        for name in ("nobody", "none"):
+            store.conversations.update(name)
     fill_with_junk(path.parent)
     with Store(path, scheduler=False) as store:
         for name in ("nobody", "none"):

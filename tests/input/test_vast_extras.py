@@ -92,6 +92,8 @@ BY_FUNCTION = {
     "check_name": {"value": NAME},
     "check_path": {"value": PATH._replace(good="p", odd=("p" * 16_384,))},
     "check_time": {"value": MOMENT._replace(good=MOMENT.odd[0])},
+    "check_thread_id": {"value": THREAD},
+    "thread_of": {"conversation": NAME},
     "clean_name": {"text": Kind("name", {}, ("n" * 256,), tuple(map(type, VAST)))},
     "json_size": {"value": JSON},
     "wrong_type": {"value": Kind(7, {}, (), tuple(map(type, VAST)))},

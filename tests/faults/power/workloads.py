@@ -124,7 +124,7 @@ def migration(caller, bucket=None):
     assert bucket or b"a line that repeats" in (caller.root / "store.db").read_bytes()
     caller.open(bucket=bucket).adopt()
     caller.gone |= unsealed
-    caller.acknowledge("open")
+    caller.acknowledge("adopt")
     caller.close()
 
 
