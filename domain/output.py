@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
-from typing import Literal, Self, TypeAlias
+from typing import Self
 
 from ebbstore.domain import records
 from ebbstore.domain.entry import (
@@ -15,10 +15,8 @@ from ebbstore.domain.entry import (
     ValueEvent,
 )
 from ebbstore.domain.policies import Retention, output_deadline
-from ebbstore.domain.records import amend
+from ebbstore.domain.records import Purpose, amend
 from ebbstore.domain.refs import Measure, identity, ref_id
-
-Purpose: TypeAlias = Literal["step", "signal", "traceback"]
 
 
 class OutputRecorded(EntryAdded, ValueEvent, Marking):

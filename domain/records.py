@@ -10,6 +10,7 @@ from ebbstore.domain.refs import Meta, Ref, Value
 
 T = TypeVar("T")
 EntryKind: TypeAlias = Literal["submission", "message", "stream", "output"]
+Purpose: TypeAlias = Literal["step", "signal", "traceback"]
 WaitKind: TypeAlias = Literal["signal", "sleep", "submission"]
 ProblemKind: TypeAlias = Literal[
     "chain", "seal", "view", "missing", "corrupt", "orphan", "stray", "copy"
@@ -161,6 +162,9 @@ class Entry:
     value: Value | None
     submission: str | None = None  # the turn: itself, or the one whose attempt wrote it
     expires_at: datetime | None = None
+    retracted: bool = False
+    purpose: Purpose | None = None  # of an output that the store recorded for a run
+    attempt: int | None = None  # the number of the attempt that wrote it
 
 
 @dataclass(frozen=True)
@@ -168,7 +172,6 @@ class Change(Entry):
     """An entry that is new or has changed, as it now stands. Go on after its `cursor`."""
 
     cursor: int = 0
-    retracted: bool = False
     record: Submission | Stream | None = None
 
     @property
@@ -225,6 +228,15 @@ class LogEntry:
     topic: str
     at: datetime
     data: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Match:
+    """One occurrence of a text. `line` counts from 1, and `offset` in the value's bytes from 0."""
+
+    line: int
+    offset: int
+    excerpt: str
 
 
 @dataclass(frozen=True)

@@ -268,7 +268,7 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
         if self.state is State.WAITING:
             self._trigger(events.SubmissionWoken, now)
 
-    def ring(self, now: datetime, end_of_line: int) -> None:
+    def become_due(self, now: datetime, end_of_line: int) -> None:
         """End its delay or its wait, now that the time for that has come."""
         if self.not_before is None or self.not_before > now:
             raise Conflict(f"Submission {self.id} has no delay or wait that is over.")

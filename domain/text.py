@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-import orjson
+import msgspec
 
 from ebbstore.domain.errors import InvalidInput, LimitExceeded
 
@@ -20,7 +20,7 @@ _HIGH_HALF = re.compile(rb"\xed[\xa0-\xaf].")  # as `to_bytes` gives them
 _HALVES = re.compile(_HIGH_HALF.pattern + rb"\xed[\xb0-\xbf].")
 _CONTINUATION = bytes(range(0x80, 0xC0))
 _COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
-_DIGITS, _VAST = bytes.maketrans(b"123456789", b"000000000"), b"0" * 19
+_decode = msgspec.json.Decoder().decode
 CONTAINERS = (dict, list, tuple)
 
 
@@ -58,14 +58,12 @@ def compact_json(value: object) -> str:
         raise InvalidInput(f"This cannot be stored as JSON: {error}.") from None
 
 
-def from_json(data: bytes) -> Any:
-    """Exact. orjson is thrice as fast, but refuses NaN and lone surrogates and rounds vast ints."""
-    if _VAST not in data.translate(_DIGITS):
-        try:
-            return orjson.loads(data)
-        except orjson.JSONDecodeError:
-            pass
-    return json.loads(to_text(data))
+def from_json(data: bytes | str) -> Any:
+    """Exact. msgspec is the faster, but refuses NaN and lone surrogates."""
+    try:
+        return _decode(data)
+    except (msgspec.DecodeError, UnicodeError):
+        return json.loads(data if isinstance(data, str) else to_text(data))
 
 
 def least_json_size(value: Any) -> int:

@@ -1,11 +1,12 @@
 """An embedded, event-sourced store for AI-agent backends, whose big values expire on schedule."""
 
 from ebbstore.api.attempt import AsyncAttempt, Attempt
-from ebbstore.api.read_models import AsyncProjectionRun, ProjectionRun
-from ebbstore.api.store import AsyncStore, Store
-from ebbstore.api.stream_writer import AsyncStreamWriter, StreamWriter
-from ebbstore.api.values import AsyncValueFile
+from ebbstore.api.store import AsyncStore, ProjectionRun, Store
+from ebbstore.api.streams import StreamWriter
 from ebbstore.application.progress import Progress
+from ebbstore.application.reading.read_models import AsyncProjectionRun
+from ebbstore.application.reading.value_files import AsyncValueFile
+from ebbstore.application.writing.stream_writer import AsyncStreamWriter
 from ebbstore.domain.errors import (
     Conflict,
     EbbstoreError,
@@ -27,7 +28,6 @@ from ebbstore.domain.errors import (
     WaitTimeout,
     WrongKey,
 )
-from ebbstore.domain.match import Match
 from ebbstore.domain.policies import Limits, Retention
 from ebbstore.domain.records import (
     Change,
@@ -36,6 +36,7 @@ from ebbstore.domain.records import (
     ConversationState,
     Entry,
     LogEntry,
+    Match,
     Message,
     Output,
     Problem,

@@ -1,31 +1,52 @@
-"""Keeps what was lately decrypted, so that a page is not unpacked again for each of its events."""
+"""All that a store keeps in memory of what it has decrypted. An erasure clears it here."""
 
-from typing import Any
+import threading
+from collections.abc import Hashable, Iterable
+from operator import itemgetter
+from typing import Any, Generic, TypeVar
 
-_HALF_BYTES = 8 * 2**20
+from cachetools import LRUCache
+
+V = TypeVar("V")
+PAGES_BYTES = 32 * 2**20
+CIPHERS_BYTES = 4 * 2**20
+HISTORIES_BYTES = 256 * 2**20
 
 
-class Cache:
-    """Two generations in place of an order of use, so it needs no lock."""
+class Cache(Generic[V]):
+    """Drops what was used least recently, once its values take more than `size` bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._mutex = threading.Lock()
         self.clear()
 
     def clear(self) -> None:
-        self._new: dict[object, tuple[Any, int]] = {}
-        self._old: dict[object, tuple[Any, int]] = {}
-        self._bytes = 0
+        self._items = LRUCache[Hashable, tuple[V, int]](self.size, itemgetter(1))
 
-    def get(self, key: object) -> Any:
-        if found := self._new.get(key):
-            return found[0]
-        if found := self._old.get(key):
-            self.put(key, *found)
-            return found[0]
-        return None
+    def get(self, key: Hashable) -> V | None:
+        return self.get_each([key])[0]
 
-    def put(self, key: object, value: object, size: int) -> None:
-        if self._bytes > _HALF_BYTES:
-            self._old, self._new, self._bytes = self._new, {}, 0
-        self._new[key] = value, size
-        self._bytes += size
+    def get_each(self, keys: Iterable[Hashable]) -> list[V | None]:
+        items = self._items
+        with self._mutex:
+            return [items[key][0] if key in items else None for key in keys]
+
+    def put(self, key: Hashable, value: V, size: int) -> None:
+        with self._mutex:
+            try:
+                self._items[key] = value, min(size, self.size)
+            except BaseException:  # Ctrl-C may have left its order and its sizes at odds
+                self.clear()
+                raise
+
+
+class Caches:
+    def __init__(self) -> None:
+        self.pages = Cache[dict[int, bytes]](PAGES_BYTES)
+        self.ciphers = Cache[Any](CIPHERS_BYTES)
+        self.histories = Cache[Any](HISTORIES_BYTES)
+
+    def clear(self) -> None:
+        for cache in (self.pages, self.ciphers, self.histories):
+            cache.clear()

@@ -1,4 +1,4 @@
-"""Copies the owned sidecars into a new store, still sealed. It shares no object with the source."""
+"""Copies the owned sidecars into a new store, still encrypted, sharing no object."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,8 +13,9 @@ from ebbstore.infrastructure.blobs.bucket.objects import Objects
 from ebbstore.infrastructure.blobs.table import Blob
 from ebbstore.infrastructure.blobs.uploads import is_for_bucket
 from ebbstore.infrastructure.database import settings, tables
-from ebbstore.infrastructure.format1.sidecars import Sealing
-from ebbstore.projections.view import Sql, marks
+from ebbstore.infrastructure.database.interface import Connection
+from ebbstore.infrastructure.format1.sidecars import Encrypting
+from ebbstore.projections.view import marks
 
 _Fetch: TypeAlias = Callable[[int, int], list[parts.Part]]
 
@@ -22,12 +23,14 @@ _Fetch: TypeAlias = Callable[[int, int], list[parts.Part]]
 class Copying:
     """Until a blob's bytes have come, its row has `copy_of` set, and the source's layout."""
 
-    def __init__(self, out: Sql, objects: Objects | None) -> None:
+    def __init__(self, out: Connection, objects: Objects | None) -> None:
         self._out, self._objects = out, objects
-        self._sealing = Sealing(out)  # for objects that are still as format 1 uploaded them
+        self._encrypting = Encrypting(out)  # for objects that are still as format 1 uploaded them
         self.done = 0  # how many of the last snapshot's blobs have their bytes
 
-    def from_database(self, sql: Sql, spool_due: Callable[[Blob], int | None]) -> Iterator[None]:
+    def from_database(
+        self, sql: Connection, spool_due: Callable[[Blob], int | None]
+    ) -> Iterator[None]:
         """Yields after each. Bytes that came for an earlier snapshot are kept.
 
         `spool_due` gives a time for each blob whose upload must be left to the new store.
@@ -54,7 +57,8 @@ class Copying:
                 get: _Fetch = partial(source.get, blob.id, blob.layout or b"")
                 try:
                     self._receive(
-                        blob, get if blob.wrapped else partial(self._sealing.sealed, blob, get)
+                        blob,
+                        get if blob.wrapped else partial(self._encrypting.encrypted, blob, get),
                     )
                 except ValueCorrupt:
                     yield blob.id
@@ -69,7 +73,7 @@ class Copying:
 
     def meet(self, event: Event) -> None:
         """Call it for the whole log. Only events have digests, and say what is an attachment."""
-        self._sealing.give_keys(event)
+        self._encrypting.give_keys(event)
         for ref in event.refs()[1:] if self._objects and isinstance(event, ValueEvent) else ():
             blob = is_for_bucket(ref.size, attached=True) and table.find(self._out, ref.sha256)
             if blob and not blob.bucket:
@@ -83,7 +87,7 @@ class Copying:
         if self._out.one("SELECT 1 FROM blobs WHERE state = 'uploaded' LIMIT 1"):
             settings.put(self._out, has_shed="yes")
 
-    def _wanted(self, sql: Sql) -> Iterator[tuple[Blob, _Fetch | None]]:
+    def _wanted(self, sql: Connection) -> Iterator[tuple[Blob, _Fetch | None]]:
         """Each owned blob, with the way to its bytes unless they have come already."""
         owned = (blob for blob in _blobs(sql) if blob.fingerprint is not None)
         for group in parts.groups(owned, lambda blob: max(blob.size, table.LEAST_IN_A_GROUP)):
@@ -134,11 +138,11 @@ class Copying:
 
 
 def _read(
-    sql: Sql, ahead: dict[str, list[parts.Part]], blob: str, first: int, count: int
+    sql: Connection, ahead: dict[str, list[parts.Part]], blob: str, first: int, count: int
 ) -> list[parts.Part]:
     return ahead.pop(blob, None) or table.read_parts(sql, blob, first, count)
 
 
-def _blobs(sql: Sql) -> Iterator[Blob]:
+def _blobs(sql: Connection) -> Iterator[Blob]:
     for page in tables.pages(sql, "blobs", ("id",), 64):
         yield from map(Blob._make, page)

@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 KEY_BYTES = 32
 NONCE_BYTES = 12
+UNDECRYPTABLE = InvalidTag, TypeError, ValueError  # a damaged cell may be of any type and length
 
 
 def new_key() -> bytes:
@@ -34,5 +35,5 @@ def decrypt(cipher: AESGCM, data: bytes, place: bytes, nonce: bytes | None = Non
         if nonce is None:
             nonce, data = data[:NONCE_BYTES], data[NONCE_BYTES:]
         return cipher.decrypt(nonce, data, place)
-    except (InvalidTag, TypeError, ValueError):  # a damaged cell may be of any type and length
+    except UNDECRYPTABLE:
         return None

@@ -1,6 +1,6 @@
 """The built-in views. Each is a function of the log, applied in the writing transaction.
 
-Views hold positions, tokens and salted hashes, never users' text: they are not sealed, so
+Views hold positions, tokens and salted hashes, never users' text: they are not encrypted, so
 neither an erasure nor the host's key would cover the stale copies of their rows.
 """
 

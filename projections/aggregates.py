@@ -7,7 +7,7 @@ from ebbstore.domain import checks
 from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.entry import EntryEvent
 from ebbstore.projections.timeline import ENTRIES
-from ebbstore.projections.view import Query, Sql, View, marks
+from ebbstore.projections.view import Query, Sql, View, marks, slices
 
 view = View(
     {"aggregates": ("position",), "versions": ("entry", "version")},
@@ -65,13 +65,16 @@ def first(sql: Sql, id: str) -> First | None:
 
 def shown(sql: Sql, ids: Sequence[str]) -> dict[str, tuple[First, bool]]:
     """Where these entries are, and whether their timelines show them."""
-    rows = sql.all(
-        "SELECT id, position, token, EXISTS (SELECT 1 FROM timeline t WHERE t.token = a.token"
-        " AND retracted = 0 AND t.position = a.position)"
-        f" FROM aggregates a WHERE id IN ({marks(ids)})",
-        list(map(packed, ids)),
-    )
-    return {id.hex(): (First(position, token), bool(shows)) for id, position, token, shows in rows}
+    found = {}
+    for some in slices(ids):
+        for id, position, token, shows in sql.all(
+            "SELECT id, position, token, EXISTS (SELECT 1 FROM timeline t WHERE t.token = a.token"
+            " AND retracted = 0 AND t.position = a.position)"
+            f" FROM aggregates a WHERE id IN ({marks(some)})",
+            list(map(packed, some)),
+        ):
+            found[id.hex()] = First(position, token), bool(shows)
+    return found
 
 
 def _events(which: str, where: str, chosen: Sequence[object], *params: object) -> Query:

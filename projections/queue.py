@@ -276,7 +276,7 @@ def turns_from(sql: Sql, token: int, place: int) -> dict[str, int]:
     return dict(sql.all(query, (token, abs(place))))
 
 
-class Progress(NamedTuple):
+class Status(NamedTuple):
     """All that a waiter cares for. A renewal changes none of it."""
 
     state: str
@@ -285,10 +285,10 @@ class Progress(NamedTuple):
     abort_at: int | None
 
 
-def progress(sql: Sql, positions: list[int]) -> dict[int, Progress]:
+def statuses(sql: Sql, positions: list[int]) -> dict[int, Status]:
     rows = sql.all(
         "SELECT position, state, claimed, stream_id, abort_at FROM submissions"
         f" WHERE position IN ({marks(positions)})",
         positions,
     )
-    return {position: Progress(*row) for position, *row in rows}
+    return {position: Status(*row) for position, *row in rows}

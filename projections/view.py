@@ -1,4 +1,4 @@
-"""The seam between the views and a database, and the shape of a view."""
+"""The interface between the views and a database, and the shape of a view."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,6 +9,7 @@ from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.domain.event import Event
 
 T = TypeVar("T")
+PER_QUERY = 1024
 Row: TypeAlias = tuple[Any, ...]
 Params: TypeAlias = Sequence[object]
 
@@ -19,9 +20,9 @@ class Sql(Protocol):
     `run` and `many` return nothing, so that a server may be sent them late, with the next read.
     """
 
-    keyring: Any  # the store's keys. A view needs its salt alone
-    unwritten: Callable[[], None] | None  # writes the events that the log still holds in memory
-    writes: int  # how many writing statements have been given
+    @property
+    def salt(self) -> bytes:
+        """The store's secret, with which a view hashes users' text."""
 
     def run(self, statement: str, params: Params = (), /) -> None: ...
     def many(self, statement: str, rows: Iterable[Params], /) -> None: ...
@@ -74,13 +75,13 @@ def marks(values: Sequence[object]) -> str:
     return ",".join("?" * len(values))
 
 
-def slices(items: Sequence[T], size: int) -> Iterator[list[T]]:
+def slices(items: Sequence[T], size: int = PER_QUERY) -> Iterator[list[T]]:
     """In order, and at most `size` at a time, as one statement takes only so many values."""
     return (list(items[start : start + size]) for start in range(0, len(items), size))
 
 
 def salted(sql: Sql, text: str) -> bytes:
-    return hashlib.sha256(sql.keyring.salt + text.encode()).digest()
+    return hashlib.sha256(sql.salt + text.encode()).digest()
 
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

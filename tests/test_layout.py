@@ -14,7 +14,7 @@ from tests.support import ROOT
 OWNERS = {
     "events": "infrastructure/eventlog",
     "pages": "infrastructure/eventlog",
-    "secrets": "infrastructure/eventlog",
+    "secrets": "infrastructure/database",
     "freed": "infrastructure/eventlog",
     "scrubs": "infrastructure/eventlog",
     "blobs": "infrastructure/blobs",
@@ -62,7 +62,7 @@ def test_no_import_cycle_remains_even_under_type_checking():
 def test_no_use_case_is_given_the_whole_engine():
     graph = grimp.build_graph("ebbstore", cache_dir=None)
     users = graph.find_modules_that_directly_import("ebbstore.application.engine")
-    assert users == {"ebbstore.application.runtime", "ebbstore.api.store"}
+    assert users == {"ebbstore.api.bridge", "ebbstore.api.store"}
 
 
 def test_the_wheel_lists_every_package():

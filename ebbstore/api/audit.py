@@ -1,75 +1,24 @@
 """`store.audit`"""
 
-from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TypeVar
 
-from ebbstore.api.bridge import Blocking, Feed, Section, blocking, blocking_feed
+from ebbstore.api.bridge import Blocking, Section, blocking, blocking_feed
 from ebbstore.application.maintenance import verify
 from ebbstore.application.maintenance.rebuild import rebuild_views
 from ebbstore.application.progress import Access, Progress, guarded, silent
 from ebbstore.application.reading import replay
-from ebbstore.application.reading.past_states import PastStates
-from ebbstore.application.runtime import Runtime
+from ebbstore.application.reading.replay import LiveLog
+from ebbstore.application.runtime import Feed
 from ebbstore.domain import checks
 from ebbstore.domain.records import ConversationState, LogEntry, Verification
-from ebbstore.infrastructure.eventlog.log import Logged, last_position
-from ebbstore.infrastructure.eventlog.tail import Tail
-
-T = TypeVar("T")
+from ebbstore.infrastructure.eventlog.log import last_position
 
 
 def _after(after: int | LogEntry | None) -> int | LogEntry:
     return after if isinstance(after, LogEntry) else checks.position(after, "after", 0)
 
 
-class _Past(Feed[LogEntry]):
-    def __init__(self, runtime: Runtime, replay: replay.Replay) -> None:
-        self._runtime = runtime
-        self._replay = replay
-
-    async def next_page(self) -> Iterator[LogEntry] | None:
-        rows = await self._runtime.read(self._replay.page)
-        if not rows:
-            return None
-        self._replay.after = rows[-1].position
-        return map(replay.log_entry, rows)
-
-
-class LiveLog(Feed[T]):
-    """The log and then what is added to it, until `stop` is called or the store is closed."""
-
-    def __init__(
-        self,
-        runtime: Runtime,
-        after: int | LogEntry,
-        topics: Sequence[str],
-        convert: Callable[[Logged], T],
-    ) -> None:
-        self._runtime = runtime
-        self._tail = Tail(runtime.transactions, partial(replay.resume, after=after), topics)
-        self._convert = convert
-
-    async def next_page(self) -> Iterator[T] | None:
-        rows = await self._tail.next_rows(self._runtime.read, self._runtime.wait)
-        return map(self._convert, rows) if rows else None
-
-    def stop(self) -> None:
-        self._page = iter(())
-        self._tail.stop()
-
-    async def __aenter__(self) -> "LiveLog[T]":
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.stop()
-
-
 class AsyncAudit(Section):
-    def __init__(self, runtime: Runtime) -> None:
-        super().__init__(runtime)
-        self._states = PastStates(runtime.transactions)
-
     def replay(
         self,
         conversation: str | None = None,
@@ -79,8 +28,9 @@ class AsyncAudit(Section):
     ) -> Feed[LogEntry]:
         """The events after position `after`, up to and with `until`. Loads no sidecar."""
         name = checks.optional_name(conversation, "conversation")
-        replay = replay.Replay(name, _after(after), checks.last_position(until, "until"))
-        return _Past(self._runtime, replay)
+        return replay.Replay(
+            self._runtime, name, _after(after), checks.last_position(until, "until")
+        )
 
     def follow(self, *, after: int | LogEntry | None = None) -> LiveLog[LogEntry]:
         """Like `replay`, and then live, until the store is closed."""
@@ -110,7 +60,7 @@ class AsyncAudit(Section):
         `more_after` as `after`. A stream that had not ended has a `chunk_count` of 0.
         """
         read = partial(
-            self._states.at,
+            self._engine.past_states.at,
             checks.name(conversation, "conversation"),
             checks.count(position, "position"),
             checks.position(after, "after", 0),

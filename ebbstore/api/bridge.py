@@ -1,13 +1,13 @@
 """Gives a coroutine's operation its blocking form, with the same signature and docstring."""
 
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import AbstractAsyncContextManager
 from functools import wraps
 from types import TracebackType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from ebbstore.application.runtime import Runtime
+from ebbstore.application.engine import Engine
+from ebbstore.application.runtime import Feed, Runtime
 from ebbstore.infrastructure.threads.signal import finish as finish
 
 P = ParamSpec("P")
@@ -19,9 +19,8 @@ C = TypeVar("C", bound=AbstractAsyncContextManager[Any])
 class Section:
     """A group of operations, such as `store.outputs`."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._engine = runtime.engine
+    def __init__(self, runtime: Runtime, engine: Engine) -> None:
+        self._runtime, self._engine = runtime, engine
 
 
 class Blocking(Generic[A]):
@@ -51,25 +50,6 @@ def blocking(
         return finish(method(self._inner, *args, **kwargs))
 
     return run
-
-
-class Feed(AsyncIterator[T], ABC):
-    """An iterator that fetches a page at a time, and holds nothing open between pages."""
-
-    _page: Iterator[T] = iter(())
-
-    @abstractmethod
-    async def next_page(self) -> Iterator[T] | None:
-        """None at the end."""
-
-    async def __anext__(self) -> T:
-        while True:
-            for item in self._page:
-                return item
-            page = await self.next_page()
-            if page is None:
-                raise StopAsyncIteration
-            self._page = page
 
 
 def drain(feed: Feed[T]) -> Iterator[T]:

@@ -2,19 +2,21 @@
 
 import builtins
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
+from copy import deepcopy
 from datetime import datetime, timedelta
 from functools import partial
 from types import EllipsisType
 from typing import Literal, TypeVar
 
-from ebbstore.api.bridge import Blocking, Feed, Section, blocking, blocking_feed
+from ebbstore.api.bridge import Blocking, Section, blocking, blocking_feed
 from ebbstore.application.conversations import changes, fork, turns
 from ebbstore.application.progress import Access, Progress, guarded, silent
 from ebbstore.application.queue import submissions
-from ebbstore.application.reading import following, history_cache, latest, reader
-from ebbstore.application.runtime import Runtime
+from ebbstore.application.reading import following, history_cache
+from ebbstore.application.reading.reader import Load
+from ebbstore.application.runtime import Feed
 from ebbstore.application.writing.batches import open_batch, unit
 from ebbstore.domain import checks, generations
 from ebbstore.domain import conversation as aggregate
@@ -26,7 +28,6 @@ from ebbstore.domain.stream import NotSalvaged
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.writer import Command
 from ebbstore.projections import conversation_pages as pages
-from ebbstore.projections.view import Sql
 
 T = TypeVar("T")
 
@@ -41,24 +42,10 @@ def _require_plain(function: object, name: str) -> None:
         raise InvalidInput(f"{name} must be a plain function: hashable, and not async.")
 
 
-class _Changes(Feed[Change]):
-    def __init__(self, runtime: Runtime, name: str, after: int) -> None:
-        self._runtime, self._name, self._after = runtime, name, after
-        self._last: following.Page | None = None
-
-    async def next_page(self) -> Iterator[Change] | None:
-        while True:
-            if self._last and self._last.watch:
-                await self._runtime.wait(
-                    self._runtime.transactions.watcher.watch(*self._last.watch)
-                )
-            self._last = page = await self._runtime.read(self._read)
-            if page.changes:
-                return iter(page.changes)
-
-    def _read(self, sql: Sql) -> following.Page:
-        reading = self._last.reading if self._last else following.begin(sql, self._after)
-        return following.page(sql, self._name, reading, self._runtime.engine.now())
+def _load(load: Load) -> Load:
+    if load is not None:
+        _require_plain(load, "load")
+    return load
 
 
 class AsyncConversations(Section):
@@ -100,22 +87,23 @@ class AsyncConversations(Section):
         limit: int = 100,
         full: bool = False,
         budget: int | None = 4 * 2**20,
+        hidden: bool = False,
     ) -> builtins.list[Entry]:
         """A page of entries, oldest first. `before` alone gives the newest page before it.
 
-        `full` also loads values from sidecars, up to `budget` bytes of them.
+        `full` also loads values from sidecars, up to `budget` bytes of them. `hidden` includes the
+        retracted entries, among which are a run's signals, tracebacks and hidden steps.
         """
         low, high = (edge.position if isinstance(edge, Entry) else edge for edge in (after, before))
         room = checks.last_position(budget, "budget")
         read = partial(
-            reader.read,
-            self._engine.values,
-            self._engine.pool,
+            self._engine.reader.timeline,
             _name(conversation),
             (checks.position(low, "after", 0), checks.last_position(high, "before")),
             checks.count(limit, "limit"),
+            room if checks.flag(full, "full") else -1,
             newest=after is None and before is not None,
-            budget=room if checks.flag(full, "full") else None,
+            hidden=checks.flag(hidden, "hidden"),
         )
         return await self._runtime.call(read)
 
@@ -132,7 +120,8 @@ class AsyncConversations(Section):
         """
         given = checks.several(entries, "entries", "entries or ids", checks.MAX_FETCHED)
         ids = [e.id if isinstance(e, Entry) else checks.record_id(e, "entry") for e in given]
-        return await self._read_many(history_cache.fetch, conversation, ids, load)
+        fetch = partial(self._engine.reader.fetch, _name(conversation), ids, _load(load))
+        return await self._runtime.call(fetch)
 
     async def latest(
         self,
@@ -146,10 +135,10 @@ class AsyncConversations(Section):
             conversations, "conversations", "conversations or ids", checks.MAX_FETCHED
         )
         names = [each.id if isinstance(each, Conversation) else _name(each) for each in given]
-        if load is not None:
-            _require_plain(load, "load")
-        parts = self._engine.values, self._engine.pool, names, checks.count(limit, "limit"), load
-        return await self._runtime.call(partial(latest.read, *parts))
+        latest = partial(
+            self._engine.reader.latest, names, checks.count(limit, "limit"), _load(load)
+        )
+        return await self._runtime.call(latest)
 
     async def map(
         self,
@@ -165,16 +154,9 @@ class AsyncConversations(Section):
         again. Each caller gets deep copies, or with `shared` the cached objects, not to be changed.
         """
         _require_plain(function, "function")
-        read = history_cache.mapped if checks.flag(shared, "shared") else history_cache.copied
-        return await self._read_many(read, conversation, function, load)
-
-    async def _read_many(
-        self, read: Callable[..., T], conversation: str, subject: object, load: history_cache.Load
-    ) -> T:
-        if load is not None:
-            _require_plain(load, "load")
-        parts = self._engine.values, self._engine.pool
-        return await self._runtime.call(partial(read, *parts, _name(conversation), subject, load))
+        reader, is_shared = self._engine.reader, checks.flag(shared, "shared")
+        mapped = partial(history_cache.mapped, reader, _name(conversation), function, _load(load))
+        return await self._runtime.call(mapped if is_shared else lambda: deepcopy(mapped()))
 
     def follow(self, conversation: str, *, after: int | Entry | None = None) -> Feed[Change]:
         """Its entries, and then each new or changed one, until it is erased.
@@ -185,7 +167,8 @@ class AsyncConversations(Section):
         """
         if isinstance(after, Entry):
             after = after.cursor if isinstance(after, Change) else after.position
-        return _Changes(self._runtime, _name(conversation), checks.position(after, "after", 0))
+        position = checks.position(after, "after", 0)
+        return following.ChangeFeed(self._runtime, _name(conversation), position)
 
     async def update(
         self,
@@ -276,7 +259,7 @@ class AsyncConversations(Section):
         checks.function(progress, "progress")
         last = checks.last_position(until, "until")
         progress = guarded(progress, self._engine.database, "fork", Access.WRITE)
-        salvage = partial(self._engine.expiry.salvage_all, source)
+        salvage = partial(self._engine.ticks.salvage_all, source)
         check = partial(fork.check_source, self._runtime.transactions, source)
         keep_idle = self._engine.retention.conversations
 

@@ -10,20 +10,25 @@ from typing import Any, ClassVar, Self
 from eventsourcing.persistence import Tracking
 from eventsourcing.projection import ApplicationSubscription, Projection
 
-from ebbstore.api.audit import AsyncAudit, Audit, LiveLog
+from ebbstore.api.audit import AsyncAudit, Audit
 from ebbstore.api.bridge import BlockingContext, Opening, blocking, finish
 from ebbstore.api.conversations import AsyncConversations, Conversations
 from ebbstore.api.messages import AsyncMessages, Messages
 from ebbstore.api.outputs import AsyncOutputs, Outputs
-from ebbstore.api.read_models import AsyncProjectionRun, ProjectionRun, known_topics, start_run
 from ebbstore.api.streams import AsyncStreams, Streams
 from ebbstore.api.submissions import AsyncSubmissions, Submissions
 from ebbstore.api.values import AsyncValues, Values
-from ebbstore.application.engine import Engine, backup_draft, draft
+from ebbstore.application.engine import Engine, new_backup, new_store
 from ebbstore.application.maintenance.compact import compact
 from ebbstore.application.maintenance.copy import copy
 from ebbstore.application.maintenance.rekey import rekey
 from ebbstore.application.progress import Access, Progress, guarded, silent
+from ebbstore.application.reading.read_models import (
+    AsyncProjectionRun,
+    known_topics,
+    start_run,
+)
+from ebbstore.application.reading.replay import LiveLog
 from ebbstore.application.runtime import AsyncRuntime, Runtime
 from ebbstore.application.writing.batches import Batch, BlockingBatch, open_batch
 from ebbstore.domain import checks
@@ -32,6 +37,14 @@ from ebbstore.domain.event import Event
 from ebbstore.domain.policies import Limits, Retention
 from ebbstore.domain.records import Stats, TickReport
 from ebbstore.infrastructure.eventlog.log import Logged
+
+
+class ProjectionRun(BlockingContext[AsyncProjectionRun]):
+    """A projection at work in a thread of its own. Leaving its block stops it."""
+
+    wait = blocking(AsyncProjectionRun.wait)
+    run_forever = blocking(AsyncProjectionRun.run_forever)
+    stop = blocking(AsyncProjectionRun.stop)
 
 
 class AsyncStore:
@@ -78,13 +91,13 @@ class AsyncStore:
         self._runtime = runtime = self._runtime_type(self._engine)
         runtime.store = self
         self.name = self._engine.database.name  # for messages: it never holds a password
-        self.values = AsyncValues(runtime)
-        self.outputs = AsyncOutputs(runtime)
-        self.messages = AsyncMessages(runtime)
-        self.conversations = AsyncConversations(runtime)
-        self.submissions = AsyncSubmissions(runtime)
-        self.streams = AsyncStreams(runtime)
-        self.audit = AsyncAudit(runtime)
+        self.values = AsyncValues(runtime, engine)
+        self.outputs = AsyncOutputs(runtime, engine)
+        self.messages = AsyncMessages(runtime, engine)
+        self.conversations = AsyncConversations(runtime, engine)
+        self.submissions = AsyncSubmissions(runtime, engine)
+        self.streams = AsyncStreams(runtime, engine)
+        self.audit = AsyncAudit(runtime, engine)
 
     def batch(self) -> AbstractAsyncContextManager[object, None]:
         """The writes of the block, and of tasks started in it, commit together, or not at all.
@@ -103,11 +116,11 @@ class AsyncStore:
         the rest of its batch and then raises StoreCorrupt.
         """
         self._runtime.transactions.require_writable()
-        return await self._runtime.call_writing(self._engine.expiry.tick)
+        return await self._runtime.call_writing(self._engine.ticks.tick)
 
     async def next_due(self) -> datetime | None:
         """When `tick` next has work, which may be in the past."""
-        return await self._runtime.call(self._engine.expiry.next_due)
+        return await self._runtime.call(self._engine.ticks.next_due)
 
     async def stats(self) -> Stats:
         """Counts and sizes."""
@@ -122,7 +135,7 @@ class AsyncStore:
         SQLite store there.
         """
         checks.function(progress, "progress")
-        target = backup_draft(path), None
+        target = new_backup(path), None
         await self._runtime.call(partial(copy, self._engine.values, *target, "backup", progress))
 
     async def copy(
@@ -140,7 +153,7 @@ class AsyncStore:
         and an erasure in another store on that server is pending.
         """
         report = silent if progress is None else checks.function(progress, "progress")
-        target = draft(url, values)
+        target = new_store(url, values)
         await self._runtime.call(partial(copy, self._engine.values, *target, "copy", report))
 
     async def compact(self, *, progress: Progress = silent) -> None:

@@ -1,76 +1,37 @@
 """`store.streams`"""
 
 from collections.abc import Iterable, Iterator
-from itertools import count
 
-from ebbstore.api import stream_writer
-from ebbstore.api.bridge import Blocking, Feed, Opening, Section, blocking, drain, finish
-from ebbstore.api.stream_writer import AsyncStreamWriter, StreamWriter
+from ebbstore.api.bridge import Blocking, BlockingContext, Opening, Section, blocking, drain, finish
 from ebbstore.application.reading import records
-from ebbstore.application.runtime import Runtime
+from ebbstore.application.reading.chunk_feed import ChunkFeed
 from ebbstore.application.streams import chunk_pages
+from ebbstore.application.writing import stream_writer
+from ebbstore.application.writing.stream_writer import AsyncStreamWriter
 from ebbstore.domain import checks
-from ebbstore.domain.chunks import decode
-from ebbstore.domain.records import Chunk, Stream, StreamBroken, StreamState
+from ebbstore.domain.records import Chunk, Stream
 from ebbstore.domain.refs import Meta
-from ebbstore.domain.stream_events import StreamStarted
-from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.repository import Repository
-from ebbstore.projections.view import Sql
+from ebbstore.infrastructure.database.interface import Connection
 
 
-class ChunkFeed(Feed[Chunk]):
-    def __init__(self, runtime: Runtime, id: str, after: int | Chunk | None, live: bool) -> None:
-        after = after.seq if isinstance(after, Chunk) else after
-        self._runtime = runtime
-        self._id = id
-        self._seq = 0 if after is None else checks.count(after, "after", -1) + 1
-        self._live = live
-        self._started: StreamStarted | None = None
-        self._stop: int | None = None  # the seq at which to end, once it is known
-        self._idle: segments.Progress | None = None  # the state in which it caught up
-        self._broken = False
+class StreamWriter(BlockingContext[AsyncStreamWriter]):
+    """Leaving its block completes the stream, or fails it on an exception."""
 
-    async def open(self) -> StreamStarted:
-        """Raises NotFound or StreamExpired."""
+    @property
+    def id(self) -> str:
+        return self._inner.id
 
-        def read(sql: Sql) -> tuple[StreamStarted, Stream]:
-            stream = Repository(sql).entry(self._id, "stream")
-            chunk_pages.require_chunks(sql, stream.origin, self._runtime.engine.now())
-            (record,) = records.of_streams(sql, [stream])
-            chunk_pages.require_viewed(sql, record, stream.origin.entry)
-            return stream.origin, record
+    def append(self, text: str) -> None:
+        """Buffer a chunk. It is durable, and seen by readers, a few milliseconds later."""
+        inner = self._inner
+        if not inner._buffer.offer(inner._chunks, text):  # the common case needs no coroutine
+            finish(inner.append(text))
 
-        self._started, stream = await self._runtime.read(read)
-        self._stop = None if self._live else stream.chunk_count
-        return self._started
-
-    async def next_page(self) -> Iterator[Chunk] | None:
-        runtime, engine = self._runtime, self._runtime.engine
-        started = self._started or await self.open()
-        while self._stop is None or self._seq < self._stop:
-            if self._idle:
-                await runtime.wait(
-                    runtime.transactions.watcher.watch(segments.progress, started.entry, self._idle)
-                )
-            first = self._seq
-            chunks, (state, stored) = await runtime.read(
-                lambda sql: chunk_pages.page(sql, started, first, engine.now())  # noqa: B023
-            )
-            if self._stop is not None:
-                if not chunks:  # a damaged index counted more at the start than it does now
-                    raise segments.missing(started, first)
-                del chunks[self._stop - first :]
-            elif state != StreamState.STREAMING:
-                self._stop, self._broken = stored, state != StreamState.COMPLETED
-            self._seq += len(chunks)
-            self._idle = segments.Progress(state, stored) if self._seq >= stored else None
-            if chunks:
-                return map(decode, count(first), chunks)
-        if self._broken:
-            ended = await runtime.read(lambda sql: Repository(sql).find(self._id))
-            raise StreamBroken(ended.record()) if ended else started.refusal(None)
-        return None
+    emit = blocking(AsyncStreamWriter.emit)
+    flush = blocking(AsyncStreamWriter.flush)
+    complete = blocking(AsyncStreamWriter.complete)
+    fail = blocking(AsyncStreamWriter.fail)
 
 
 class AsyncStreams(Section):
@@ -94,7 +55,7 @@ class AsyncStreams(Section):
         """By id, those of these streams that exist."""
         chosen = checks.record_ids(ids, "stream")
 
-        def read(sql: Sql) -> list[Stream]:
+        def read(sql: Connection) -> list[Stream]:
             return records.of_streams(sql, Repository(sql).find_many(chosen, "stream"))
 
         return {each.id: each for each in await self._runtime.read(read)} if chosen else {}

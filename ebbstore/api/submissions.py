@@ -1,28 +1,30 @@
 """`store.submissions`"""
 
 import builtins
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 from functools import partial
 
 from ebbstore.api.attempt import AsyncAttempt, Attempt
-from ebbstore.api.bridge import Blocking, Feed, Section, blocking, blocking_feed, finish
-from ebbstore.application.ids import new_id
+from ebbstore.api.bridge import Blocking, Section, blocking, blocking_feed, finish
 from ebbstore.application.queue import submissions
 from ebbstore.application.reading import records
+from ebbstore.application.reading.submission_feed import SubmissionFeed
 from ebbstore.application.runs import commands, retries
-from ebbstore.application.runtime import Runtime
+from ebbstore.application.runs.execution import Execution
+from ebbstore.application.runtime import Feed
 from ebbstore.application.writing import drafts
 from ebbstore.application.writing.batches import open_batch, unit
 from ebbstore.domain import checks, submission
 from ebbstore.domain.entry import Header
-from ebbstore.domain.errors import InvalidInput, WaitTimeout
+from ebbstore.domain.errors import InvalidInput
 from ebbstore.domain.records import DEFAULT_QUEUE, ReconcileReport, Submission, SubmissionState
 from ebbstore.domain.refs import Attachment, Meta, ValueInput, or_scalar
+from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit.repository import Needs, Repository
-from ebbstore.projections import census, listings, queue
-from ebbstore.projections.view import Query, Sql
+from ebbstore.infrastructure.database.interface import Connection
+from ebbstore.projections import census, listings
+from ebbstore.projections.view import Query
 
 LEASE = timedelta(seconds=30)
 QUEUES = (DEFAULT_QUEUE,)
@@ -56,18 +58,18 @@ class AsyncSubmissions(Section):
         """By id, those of these submissions that exist."""
         chosen = checks.record_ids(ids, "submission")
 
-        def read(sql: Sql) -> list[Submission]:
+        def read(sql: Connection) -> list[Submission]:
             return records.of_submissions(sql, Repository(sql).find_many(chosen, "submission"))
 
         return {each.id: each for each in await self._runtime.read(read)} if chosen else {}
 
     def follow(self, id: str) -> Feed[Submission]:
         """The submission now, and again when its state, attempt or stream changes, to its end."""
-        return _Changes(self._runtime, id, None)
+        return SubmissionFeed(self._runtime, id, None)
 
     async def wait(self, id: str, timeout: timedelta | float | None = None) -> Submission:
         """The submission, once it has settled. `timeout` is real time, and may be in seconds."""
-        async for found in _Changes(self._runtime, id, checks.seconds(timeout, "timeout")):
+        async for found in SubmissionFeed(self._runtime, id, checks.seconds(timeout, "timeout")):
             last = found
         return last
 
@@ -115,7 +117,7 @@ class AsyncSubmissions(Section):
         name = checks.optional_name(conversation, "conversation")
         queue = checks.optional_name(queue, "queue")
 
-        def query(sql: Sql, after: int, limit: int) -> Query:
+        def query(sql: Connection, after: int, limit: int) -> Query:
             token = None if name is None else Repository(sql).conversation(name).token
             return listings.matching(sql, wanted, token, queue, after, limit)
 
@@ -145,7 +147,7 @@ class AsyncSubmissions(Section):
         command = partial(submissions.claim, owner=owner, lease=lease, queues=needs.queues)
         while (claim := await self._runtime.write(command, self._release, needs)) is True:
             pass
-        return AsyncAttempt(self._runtime, claim, lease) if claim else None
+        return AsyncAttempt(Execution(self._runtime, claim, lease)) if claim else None
 
     async def abort(self, id: str) -> None:
         """Settle it as aborted, or ask its attempt to stop. Its children are aborted too."""
@@ -195,13 +197,13 @@ class AsyncSubmissions(Section):
         )
 
     async def _page(
-        self, query: Callable[[Sql, int, int], Query], after: object, limit: int
+        self, query: Callable[[Connection, int, int], Query], after: object, limit: int
     ) -> builtins.list[Submission]:
         if after is not None and not isinstance(after, Submission):
             raise checks.wrong_type("after", "the last Submission of the page before", after)
         limit = checks.count(limit, "limit")
 
-        def read(sql: Sql) -> list[Submission]:
+        def read(sql: Connection) -> list[Submission]:
             position = (after.position or _get(sql, after.id).origin.entry) if after else 0
             found = Repository(sql).submissions(query(sql, position, limit))
             return records.of_submissions(sql, found)
@@ -209,36 +211,9 @@ class AsyncSubmissions(Section):
         return await self._runtime.read(read)
 
 
-def _get(sql: Sql, id: str) -> submission.Submission:
+def _get(sql: Connection, id: str) -> submission.Submission:
     found: submission.Submission = Repository(sql).entry(id, "submission")
     return found
-
-
-class _Changes(Feed[Submission]):
-    def __init__(self, runtime: Runtime, id: str, timeout: float | None) -> None:
-        self._runtime = runtime
-        self._id = id
-        self._give_up = None if timeout is None else time.monotonic() + timeout
-        self._seen: queue.Progress | None = None
-        self._settled = False
-
-    async def next_page(self) -> Iterator[Submission] | None:
-        while not self._settled:
-            found, entry, progress = await self._runtime.read(self._read)
-            if progress != self._seen:
-                self._seen, self._settled = progress, found.state.settled
-                return iter([found])
-            left = None if self._give_up is None else self._give_up - time.monotonic()
-            if left is not None and left <= 0:
-                raise WaitTimeout(f"Submission {self._id} is still {found.state}.")
-            changed = self._runtime.transactions.watcher.watch(queue.progress, entry, progress)
-            await self._runtime.wait(changed, left)
-        return None
-
-    def _read(self, sql: Sql) -> tuple[Submission, int, queue.Progress]:
-        found = _get(sql, self._id)
-        entry = found.origin.entry
-        return records.of_submissions(sql, [found])[0], entry, queue.progress(sql, [entry])[entry]
 
 
 class Submissions(Blocking[AsyncSubmissions]):

@@ -11,9 +11,11 @@ from ebbstore.application.maintenance.migration import migrate
 from ebbstore.application.maintenance.stats import stats
 from ebbstore.application.progress import Access, Progress, guarded
 from ebbstore.application.queue.recovery import Recovery
+from ebbstore.application.reading.past_states import PastStates
+from ebbstore.application.reading.reader import Reader
 from ebbstore.application.retention.erasure import Erasure
 from ebbstore.application.retention.merging import Merging
-from ebbstore.application.retention.tick import Expiry
+from ebbstore.application.retention.tick import Tick
 from ebbstore.application.values.old_objects import OldObjects
 from ebbstore.application.values.reading import Values
 from ebbstore.application.values.staging import Staging
@@ -29,14 +31,13 @@ from ebbstore.infrastructure.blobs.bucket.objects import Objects
 from ebbstore.infrastructure.chunks.buffer import Buffer
 from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.database import schema, settings
-from ebbstore.infrastructure.database.interface import Database, Draft
+from ebbstore.infrastructure.database.interface import Connection, Database, NewStore
 from ebbstore.infrastructure.database.keyring import Keyring
 from ebbstore.infrastructure.database.sqlite.database import SqliteDatabase
-from ebbstore.infrastructure.database.sqlite.draft import SqliteDraft
+from ebbstore.infrastructure.database.sqlite.new_store import NewSqliteStore
 from ebbstore.infrastructure.telemetry import meters
 from ebbstore.infrastructure.threads.pool import Pool
 from ebbstore.infrastructure.threads.scheduler import Scheduler
-from ebbstore.projections.view import Sql
 
 _MIGRATING = "Migrating %s from format %d to %d. Older releases will not be able to open it."
 
@@ -68,10 +69,10 @@ class Engine:
         objects = Objects(self.bucket, database) if self.bucket else None
         self.uploads = Uploads(transactions, objects) if objects else None
         self.values = Values(transactions, objects, self.now)
-        self.staging = partial(Staging, transactions, self.pool, limits)
+        self.reader = Reader(self.values, self.pool)
         self.erasure = Erasure(transactions, self.uploads)
         self.old_objects = OldObjects(self.uploads, self.staging) if self.uploads else None
-        self.expiry = expiry = Expiry(
+        self.ticks = tick = Tick(
             transactions,
             self.staging,
             self.erasure,
@@ -79,20 +80,24 @@ class Engine:
             self.uploads,
             self.old_objects,
         )
+        self.past_states = PastStates(transactions)
         self.recovery = Recovery(transactions, self.uploads)
         self._changing = threading.Lock()
         self._scheduler: Scheduler | None = None
         if scheduler and not read_only:
             poll = 0.02 if clock else 1.0
-            self._scheduler = Scheduler(expiry.scheduled_tick, expiry.next_work, self.now, poll)
+            self._scheduler = Scheduler(tick.scheduled_tick, tick.next_work, self.now, poll)
+
+    def staging(self, *, batched: bool = False) -> Staging:
+        return Staging(self.transactions, self.pool, self.limits, batched=batched)
 
     def stats(self) -> Stats:
-        return stats(self.transactions, self.expiry)
+        return stats(self.transactions, self.ticks)
 
     def adopt(self, progress: Progress) -> None:
         if self.uploads and self.old_objects:
             self.uploads.adopt()
-            self.old_objects.seal_all(progress)
+            self.old_objects.encrypt_all(progress)
 
     def _copying(self, done: int, total: int) -> None:
         self._progress("copy", done, total)
@@ -115,7 +120,7 @@ class Engine:
         self.now()
         values = self.bucket.url if self.bucket else None
 
-        def check_and_migrate(sql: Sql, version: int) -> None:
+        def check_and_migrate(sql: Connection, version: int) -> None:
             if version:  # an opening that is refused must not migrate
                 schema.check_values(self.database.name, settings.read(sql), values)
             if version and not self.transactions.read_only:
@@ -135,9 +140,9 @@ class Engine:
             logger.exception("An interrupted erasure is left for the tick to finish")
         try:
             if self.old_objects:
-                self.old_objects.seal_all(self._progress)
+                self.old_objects.encrypt_all(self._progress)
         except StorageError as error:
-            logger.warning("The tick will seal the objects that format 1 uploaded. %s", error)
+            logger.warning("The tick will encrypt the objects that format 1 uploaded. %s", error)
         if self._scheduler:
             self.transactions.notice = self._scheduler.notice
             self._scheduler.loop.wake()
@@ -156,7 +161,7 @@ class Engine:
             finally:
                 self.transactions.close()
                 self.pool.close()
-                self.database.keyring.cache.clear()
+                self.database.keyring.caches.clear()
 
 
 def _database(url: object, read_only: bool, copying: Callable[[int, int], None]) -> Database:
@@ -167,20 +172,20 @@ def _database(url: object, read_only: bool, copying: Callable[[int, int], None])
     return PostgresDatabase(url, read_only)
 
 
-def draft(url: object, values: object) -> tuple[Draft, Bucket | None]:
+def new_store(url: object, values: object) -> tuple[NewStore, Bucket | None]:
     """The places of a new store. Does no I/O."""
     bucket = None if values is None else urls.connect(values)
     if not _is_postgres(url := checks.path(url, "url")):
-        return SqliteDraft(url), bucket
-    from ebbstore.infrastructure.database.postgres.draft import PostgresDraft
+        return NewSqliteStore(url), bucket
+    from ebbstore.infrastructure.database.postgres.new_store import NewPostgresStore
 
-    return PostgresDraft(url), bucket
+    return NewPostgresStore(url), bucket
 
 
-def backup_draft(path: object) -> Draft:
+def new_backup(path: object) -> NewStore:
     if _is_postgres(path := checks.path(path, "path")):
         raise InvalidInput("A backup is a file. To copy a store into PostgreSQL, use `copy`.")
-    return SqliteDraft(path)
+    return NewSqliteStore(path)
 
 
 def _is_postgres(url: str) -> bool:

@@ -3,22 +3,27 @@
 import asyncio
 import inspect
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from ebbstore.application.engine import Engine
 from ebbstore.application.progress import Access, in_the_way
-from ebbstore.application.writing.entries import Draft
-from ebbstore.domain.entry import AnyEntry
+from ebbstore.application.values.reading import Values
+from ebbstore.application.values.staging import Staging
+from ebbstore.application.values.uploads import Uploads
 from ebbstore.domain.errors import InvalidInput
+from ebbstore.domain.policies import Limits, Retention
+from ebbstore.infrastructure.chunks.buffer import Buffer
 from ebbstore.infrastructure.commit.repository import NOTHING, Needs
+from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.commit.writer import Command, Job, Writer
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.threads.signal import Signal
-from ebbstore.projections.view import Sql
 
 T = TypeVar("T")
 REACTION = 0.02  # seconds for a handler to act on what another of its threads or tasks was told
@@ -27,19 +32,57 @@ _UPLOADS = 32
 _CALLBACK_GRACE = 1.0  # seconds, after which a callback is taken to wait for the call that it made
 
 
+class Services(Protocol):
+    """What a call needs of the engine."""
+
+    transactions: Transactions
+    values: Values
+    uploads: Uploads | None
+    buffer: Buffer
+    limits: Limits
+    retention: Retention
+    now: Callable[[], datetime]
+    opened: bool
+
+    def staging(self, *, batched: bool = False) -> Staging: ...
+
+    def open(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Feed(AsyncIterator[T], ABC):
+    """An iterator that fetches a page at a time, and holds nothing open between pages."""
+
+    _page: Iterator[T] = iter(())
+
+    @abstractmethod
+    async def next_page(self) -> Iterator[T] | None:
+        """None at the end."""
+
+    async def __anext__(self) -> T:
+        while True:
+            for item in self._page:
+                return item
+            page = await self.next_page()
+            if page is None:
+                raise StopAsyncIteration
+            self._page = page
+
+
 class Runtime:
     """Blocks the calling thread."""
 
     store: Any  # its owner, whose module imports this one
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Services) -> None:
         self.engine, self.transactions = engine, engine.transactions
 
     async def open(self) -> None:
         await self._allow_opening()
         self.engine.open()
 
-    async def read(self, work: Callable[[Sql], T]) -> T:
+    async def read(self, work: Callable[[Connection], T]) -> T:
         await self._allow(Access.READ)
         return self.transactions.read(work)
 
@@ -88,12 +131,6 @@ class Runtime:
         await self._allow(Access.MAINTAIN)
         self.engine.close()
 
-    def adding(self, draft: Draft) -> Command[AnyEntry]:
-        """The command that adds it, under this store's limits and retention."""
-        if keep_idle := self.engine.retention.conversations:
-            draft = draft._replace(keep_idle=keep_idle)
-        return partial(draft.write, limits=self.engine.limits)
-
     async def outcome(self, result: object) -> object:
         """What a user's function gave, awaited if this runtime can."""
         if inspect.iscoroutine(result):
@@ -121,7 +158,7 @@ class Runtime:
 
     async def _allow(self, access: Access) -> None:
         """Refuse what would wait for the progress callback that is itself waiting for it."""
-        for call in in_the_way(self.engine.database, access):
+        for call in in_the_way(self.transactions.database, access):
             if call.thread != threading.get_ident():
                 await self._wait(call.returned.copy(), _CALLBACK_GRACE)
             if not call.returned.fired:
@@ -180,7 +217,7 @@ class _Link:
 class AsyncRuntime(Runtime):
     """Never blocks the event loop. Waiting takes no thread."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Services) -> None:
         super().__init__(engine)
         # Apart, so that stalled writes hold up no read, and long audits no short read.
         self._readers = ThreadPoolExecutor(4, "ebb-read")
@@ -201,7 +238,7 @@ class AsyncRuntime(Runtime):
             await self._allow_opening()
             await asyncio.wrap_future(self._callers.submit(self.engine.open))
 
-    async def read(self, work: Callable[[Sql], T]) -> T:
+    async def read(self, work: Callable[[Connection], T]) -> T:
         await self._allow(Access.READ)
         await self.open()
         return await asyncio.wrap_future(self._readers.submit(self.transactions.read, work))

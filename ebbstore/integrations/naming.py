@@ -58,7 +58,7 @@ def id_of(name: str) -> str | None:
 
 
 async def threads(store: AsyncStore, prefix: str) -> AsyncIterator[list[Conversation]]:
-    """Pages of the conversations whose names have the prefix. Names are sealed, so it reads all."""
+    """Pages of the conversations with the prefix. Names are encrypted, so it reads them all."""
     last = None
     while page := await store.conversations.list(after=last, limit=_NAMES):
         last, chosen = page[-1], [each for each in page if each.id.startswith(prefix)]

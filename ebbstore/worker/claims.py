@@ -6,16 +6,16 @@ from collections.abc import Awaitable, Callable, Iterable
 from datetime import timedelta
 from functools import partial
 
-from ebbstore.api.attempt import AsyncAttempt, Then
 from ebbstore.application.queue import submissions
 from ebbstore.application.queue.submissions import Claim
+from ebbstore.application.runs.execution import Execution, Then
 from ebbstore.application.runtime import Runtime
 from ebbstore.domain import checks
 from ebbstore.infrastructure.commit.repository import Needs
 from ebbstore.infrastructure.commit.transaction import Transaction
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.database.watcher import EVERYTHING
 from ebbstore.infrastructure.threads.signal import Signal
-from ebbstore.projections.view import Sql
 
 _MOST = 256  # in one command, which holds the write lock
 
@@ -26,41 +26,41 @@ class Claims:
         owner = f"{socket.gethostname()}:{os.getpid()}"[-checks.MAX_NAME :]
         self._claim = partial(submissions.claim_some, owner=owner, lease=lease, queues=queues)
 
-    async def take(self, free: int) -> list[AsyncAttempt]:
+    async def take(self, free: int) -> list[Execution]:
         needs = Needs(queues=self._queues, claims=min(free, _MOST))
         claim = partial(self._claim, most=needs.claims)
         return self._attempts(await self._runtime.write(claim, self._release, needs))
 
     async def take_with(
-        self, attempt: AsyncAttempt, outcome: Callable[[], Awaitable[None]]
-    ) -> list[AsyncAttempt]:
+        self, attempt: Execution, outcome: Callable[[], Awaitable[None]]
+    ) -> list[Execution]:
         """Write the outcome, and claim for the slot that it frees in the same commit."""
         claims: list[Claim] = []
 
         def claim(tx: Transaction) -> None:
             claims[:] = self._claim(tx, most=1)  # it may be run more than once
 
-        attempt._then = Then(claim, Needs(queues=self._queues), lambda _: self._release(claims))
+        attempt.then = Then(claim, Needs(queues=self._queues), lambda _: self._release(claims))
         try:
             await outcome()
         finally:
-            attempt._then = None
+            attempt.then = None
         return self._attempts(claims)
 
-    async def give_back(self, attempts: Iterable[AsyncAttempt]) -> None:
+    async def give_back(self, attempts: Iterable[Execution]) -> None:
         """In one commit, which no cancellation stops and in which each may fail by itself."""
-        self._runtime.submit(*[attempt._release for attempt in attempts])
+        self._runtime.submit(*[attempt.release for attempt in attempts])
         await self._runtime.write(lambda tx: None)  # it queues behind them
 
     def watch(self) -> Signal:
         """Fires once there may be something to claim."""
         return self._runtime.transactions.watcher.watch(self._has_work, EVERYTHING, False)
 
-    def _has_work(self, sql: Sql, subjects: list[int]) -> dict[int, bool]:
+    def _has_work(self, sql: Connection, subjects: list[int]) -> dict[int, bool]:
         return {EVERYTHING: submissions.has_work(sql, self._queues, self._runtime.engine.now())}
 
-    def _attempts(self, claims: list[Claim]) -> list[AsyncAttempt]:
-        return [AsyncAttempt(self._runtime, claim, self._lease) for claim in claims]
+    def _attempts(self, claims: list[Claim]) -> list[Execution]:
+        return [Execution(self._runtime, claim, self._lease) for claim in claims]
 
     def _release(self, claims: list[Claim]) -> None:
         self._runtime.submit(*[claim.release for claim in claims])

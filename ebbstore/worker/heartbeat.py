@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 
-from ebbstore.api.attempt import AsyncAttempt
 from ebbstore.application.queue.recovery import Recovery
+from ebbstore.application.runs.execution import Execution
 from ebbstore.domain.errors import LeaseLost
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.commit.transactions import Transactions
@@ -23,7 +23,7 @@ _CLEAN_UP = 1.0  # the least time for which a handler keeps its slot after endin
 class Run:
     """An attempt whose handler is at work."""
 
-    attempt: AsyncAttempt
+    attempt: Execution
     cancel: Callable[[], object] = lambda: None
     has_begun: bool = False
     reason: str | None = None  # why the handler was told to stop
@@ -32,7 +32,7 @@ class Run:
     ended: float | None = None  # when the store first showed that the handler ended its attempt
 
     def interrupt(self, reason: str) -> None:
-        if self.reason is None and not self.attempt._ended:
+        if self.reason is None and not self.attempt.ended:
             self.reason = reason
             self.cancel()
 
@@ -86,19 +86,19 @@ class Heartbeat:
             self._renew(runs)
             now = self._transactions.now()
             for run in runs:
-                if reason := run.attempt._state.reason_to_stop(now):
+                if reason := run.attempt.state.reason_to_stop(now):
                     run.interrupt(reason)
         return min(_BEAT, self._lease.total_seconds() / 6)
 
     def _renew(self, runs: list[Run]) -> None:
-        entries = [run.attempt._fence.entry for run in runs]
-        states = self._transactions.read(lambda sql: queue.progress(sql, entries))
+        entries = [run.attempt.fence.entry for run in runs]
+        states = self._transactions.read(lambda sql: queue.statuses(sql, entries))
         due = []
         for run, state in zip(runs, map(states.get, entries), strict=True):
             # A renewal is also how the attempt learns of a loss or an abort.
-            owning = "running", run.attempt._fence.claimed
+            owning = "running", run.attempt.fence.claimed
             if state is None or (state.state, state.claimed) != owning:
-                if run.attempt._ended:
+                if run.attempt.ended:
                     self._limit_clean_up(run)
                 else:
                     due.append(run)
@@ -107,17 +107,17 @@ class Heartbeat:
                 or self._age(run) >= self._lease / 3
             ):
                 due.append(run)
-        jobs = self._transactions.write_each([run.attempt._renewal for run in due]) if due else []
+        jobs = self._transactions.write_each([run.attempt.renewal for run in due]) if due else []
         for run, job in zip(due, jobs, strict=True):
             if isinstance(job.error, LeaseLost):
-                if not run.attempt._ended:
+                if not run.attempt.ended:
                     run.interrupt("The attempt lost its lease.")
                     self._on_lost(run)
             elif job.error:
                 logger.error("A lease was not renewed", exc_info=job.error)
             else:
                 run.renewed = time.monotonic()
-                run.attempt._renewed(job.value)
+                run.attempt.renewed(job.value)
 
     def _limit_clean_up(self, run: Run) -> None:
         """A handler that has ended its attempt keeps its slot for the rest of its last lease."""
@@ -132,4 +132,4 @@ class Heartbeat:
     def _age(self, run: Run) -> timedelta:
         """The time since its last renewal, by whichever clock has moved further."""
         real = timedelta(seconds=time.monotonic() - run.renewed)
-        return max(real, self._transactions.now() - run.attempt._renewed_at)
+        return max(real, self._transactions.now() - run.attempt.renewed_at)

@@ -15,6 +15,7 @@ from ebbstore.api.attempt import AsyncAttempt, Attempt
 from ebbstore.api.bridge import finish
 from ebbstore.api.store import AsyncStore, Store
 from ebbstore.api.submissions import LEASE, QUEUES
+from ebbstore.application.runs.execution import Execution
 from ebbstore.application.writing.batches import leave_batches
 from ebbstore.domain import checks
 from ebbstore.domain.errors import (
@@ -100,7 +101,7 @@ class Worker(Generic[S]):
             raise checks.wrong_type("retry", "a Retry", retry)
         self._claims, self._retry = Claims(runtime, self._lease, checks.queues(queues)), retry
         self._heartbeat = Heartbeat(
-            runtime.transactions, runtime.engine.recovery, self._lease, self._free
+            runtime.transactions, self._store._engine.recovery, self._lease, self._free
         )
         self._tasks: dict[Run, asyncio.Task[None]] = {}  # also of handlers that lost their slot
         self._started = self._stopping = False
@@ -213,7 +214,7 @@ class Worker(Generic[S]):
                 return
             await self._runtime.wait(wake)
 
-    async def _start_all(self, attempts: list[AsyncAttempt]) -> None:
+    async def _start_all(self, attempts: list[Execution]) -> None:
         left = deque(attempts)
         try:
             while left and not self._stopping:
@@ -239,7 +240,7 @@ class Worker(Generic[S]):
     def _ended(self, run: Run) -> None:
         """A task may be cancelled before it begins, and that must spend no attempt."""
         if not run.has_begun:
-            self._runtime.submit(run.attempt._release)
+            self._runtime.submit(run.attempt.release)
         self._free(run)
 
     def _free(self, run: Run) -> None:
@@ -249,13 +250,13 @@ class Worker(Generic[S]):
 
     async def _handle(self, run: Run) -> None:
         attempt, run.has_begun = run.attempt, True
-        attempt._operations.thread = threading.get_ident()
+        attempt.operations.thread = threading.get_ident()
         _handling_for.set(self)
         leave_batches()
         outcome: Callable[[], Awaitable[None]] = attempt.complete
         try:
             try:
-                with attempt._span.current():
+                with attempt.span.current():
                     await self._call(run)
             except asyncio.CancelledError as error:
                 # Cancelled from outside, as at shutdown, the work is not at fault and goes on.
@@ -266,21 +267,21 @@ class Worker(Generic[S]):
                 # On the loop these come from the host. In a thread only the handler can raise them.
                 if not self._threaded and isinstance(error, KeyboardInterrupt | GeneratorExit):
                     raise
-                if not (attempt._operations.is_suspended and _is_unwinding(error)):
+                if not (attempt.operations.is_suspended and _is_unwinding(error)):
                     logger.exception("The handler failed on submission %s", attempt.submission.id)
                 cause = error.__cause__ if isinstance(error, handler_tasks.Exited) else None
                 outcome = partial(attempt.fail, cause or error)
                 if self._retry and self._retry.covers(error):
-                    outcome = partial(attempt._retry, error, self._retry.delay(attempt.number))
-                await attempt._operations.finish(lambda: run.reason or run.shutdown)
+                    outcome = partial(attempt.retry, error, self._retry.delay(attempt.number))
+                await attempt.operations.finish(lambda: run.reason or run.shutdown)
             await self._start_all(await self._settle(run, outcome))
         finally:
-            attempt._span.end("lost")
+            attempt.span.end("lost")
             self._free(run)
 
     async def _call(self, run: Run) -> None:
         if self._threaded:
-            if inspect.iscoroutine(result := self._handler(Attempt(run.attempt))):
+            if inspect.iscoroutine(result := self._handler(Attempt(AsyncAttempt(run.attempt)))):
                 result.close()
                 raise InvalidInput(_NEEDS_ASYNC)
             if inspect.isgenerator(result) or inspect.isasyncgen(result):
@@ -288,7 +289,7 @@ class Worker(Generic[S]):
             return
 
         async def call() -> None:
-            if not inspect.isawaitable(result := self._handler(run.attempt)):
+            if not inspect.isawaitable(result := self._handler(AsyncAttempt(run.attempt))):
                 raise InvalidInput(_NEEDS_ASYNC)
             await result
 
@@ -304,18 +305,18 @@ class Worker(Generic[S]):
             cancel()
         await task
 
-    async def _settle(self, run: Run, outcome: Callable[[], Awaitable[None]]) -> list[AsyncAttempt]:
+    async def _settle(self, run: Run, outcome: Callable[[], Awaitable[None]]) -> list[Execution]:
         """Work that is done should not run again just because its outcome met a passing fault.
 
         Returns what was claimed with it.
         """
         attempt, tries_left = run.attempt, _OUTCOME_TRIES
-        if not (attempt._ended or self._stopping) and run in self._heartbeat.runs:
+        if not (attempt.ended or self._stopping) and run in self._heartbeat.runs:
             with suppress(EbbstoreError):  # it may be the claim's, so the outcome is tried alone
                 return await self._claims.take_with(attempt, outcome)
         while True:
             try:
-                if not attempt._ended:
+                if not attempt.ended:
                     await outcome()
             except LeaseLost as error:
                 logger.warning("%s", error)

@@ -1,4 +1,4 @@
-"""A value's parts: compressed where that gains something, and sealed with a key of its own."""
+"""A value's parts: compressed where that gains something, and encrypted with a key of its own."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -10,8 +10,8 @@ import zstandard
 
 from ebbstore.domain.errors import ValueCorrupt
 from ebbstore.domain.refs import PART_BYTES
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.encryption import AESGCM, NONCE_BYTES, decrypt, derive, encrypt
-from ebbstore.projections.view import Sql
 
 T = TypeVar("T")
 RUN = 16  # parts that are fetched at a time, and that make one object in a bucket
@@ -88,16 +88,16 @@ def is_sound(blob: str, size: int, fetch: Callable[[int, int], list[Part]]) -> b
         return False
 
 
-def _wrapper(sql: Sql, sha256: str) -> AESGCM:
+def _wrapper(sql: Connection, sha256: str) -> AESGCM:
     """Only the events of a value's owners have its digest, so its key goes with the last."""
     return AESGCM(derive(sql.keyring.salt + sha256.encode(), b"ebbstore value"))
 
 
-def wrap(sql: Sql, sha256: str, key: bytes) -> bytes:
+def wrap(sql: Connection, sha256: str, key: bytes) -> bytes:
     return encrypt(_wrapper(sql, sha256), key, b"")
 
 
-def unwrap(sql: Sql, sha256: str, wrapped: bytes | None) -> AESGCM | None:
+def unwrap(sql: Connection, sha256: str, wrapped: bytes | None) -> AESGCM | None:
     key = wrapped and decrypt(_wrapper(sql, sha256), wrapped, b"")
     return AESGCM(key) if key else None
 
@@ -107,7 +107,7 @@ def _nonce(number: int) -> bytes:
     return number.to_bytes(NONCE_BYTES)
 
 
-def seal(blob: str, cipher: AESGCM, number: int, packed: bytes) -> Part:
+def encrypt_part(blob: str, cipher: AESGCM, number: int, packed: bytes) -> Part:
     data = cipher.encrypt(_nonce(number), packed, b"")
     return Part(number, checksum(blob, number, data), data)
 
@@ -115,9 +115,9 @@ def seal(blob: str, cipher: AESGCM, number: int, packed: bytes) -> Part:
 def pack(blob: str, cipher: AESGCM, number: int, raw: bytes) -> Part:
     compressor = _contexts.thorough if len(raw) <= _SMALL_BYTES else _contexts.quick
     compressed = compressor.compress(raw)
-    # So a sealed part never has its plain length, and cannot pass for one that format 1 uploaded.
+    # So it never has its plain length, and cannot pass for a part that format 1 uploaded.
     gains = len(compressed) + _TAG_BYTES < len(raw)
-    return seal(blob, cipher, number, compressed if gains else raw)
+    return encrypt_part(blob, cipher, number, compressed if gains else raw)
 
 
 def unpack(name: str, total: int, blob: str, cipher: AESGCM | None, part: Part) -> bytes:

@@ -13,10 +13,10 @@ from ebbstore.domain.errors import Conflict, StoreCorrupt
 from ebbstore.domain.refs import Measure
 from ebbstore.infrastructure.blobs import parts, totals
 from ebbstore.infrastructure.blobs.parts import Part
-from ebbstore.infrastructure.database.interface import Write
+from ebbstore.infrastructure.database.interface import Connection, Write
 from ebbstore.infrastructure.encryption import AESGCM
 from ebbstore.projections import value_retention
-from ebbstore.projections.view import Sql, marks, micros, optional_moment, scalar
+from ebbstore.projections.view import marks, micros, optional_moment, scalar
 
 LEASE = timedelta(hours=1)
 # The writer uploads what it spooled. Only after this long does the tick step in.
@@ -54,11 +54,11 @@ class Blob(NamedTuple):
     wrapped: bytes | None
 
 
-def insert_parts(sql: Sql, blob: str, unsaved: Iterable[Part]) -> None:
+def insert_parts(sql: Connection, blob: str, unsaved: Iterable[Part]) -> None:
     sql.many("INSERT INTO parts VALUES (?, ?, ?, ?)", [(blob, *part) for part in unsaved])
 
 
-def read_parts(sql: Sql, blob: str, first: int, count: int) -> list[Part]:
+def read_parts(sql: Connection, blob: str, first: int, count: int) -> list[Part]:
     rows = sql.all(
         "SELECT number, checksum, data FROM parts WHERE blob = ? AND number >= ? AND number < ?"
         " ORDER BY number",
@@ -67,19 +67,19 @@ def read_parts(sql: Sql, blob: str, first: int, count: int) -> list[Part]:
     return list(map(Part._make, rows))
 
 
-def only_parts(sql: Sql, ids: list[str]) -> dict[str, list[Part]]:
+def only_parts(sql: Connection, ids: list[str]) -> dict[str, list[Part]]:
     """For blobs of one part, in one query."""
     query = f"SELECT blob, checksum, data FROM parts WHERE number = 0 AND blob IN ({marks(ids)})"
     return {id: [Part(0, *rest)] for id, *rest in sql.all(query, ids)} if ids else {}
 
 
-def find(sql: Sql, sha256: str) -> Blob | None:
+def find(sql: Connection, sha256: str) -> Blob | None:
     query = "SELECT * FROM blobs WHERE fingerprint = ?"
     row = sql.one(query, (value_retention.fingerprint(sql, sha256),))
     return Blob._make(row) if row else None
 
 
-def first_parts(sql: Sql, digests: list[str]) -> dict[str, tuple[str, AESGCM | None, Part]]:
+def first_parts(sql: Connection, digests: list[str]) -> dict[str, tuple[str, AESGCM, Part]]:
     """In one query, the blob, cipher and first part of each value that the database has."""
     wanted = {value_retention.fingerprint(sql, sha256): sha256 for sha256 in digests}
     rows = sql.all(
@@ -89,12 +89,13 @@ def first_parts(sql: Sql, digests: list[str]) -> dict[str, tuple[str, AESGCM | N
         keys,
     )
     return {
-        wanted[found]: (blob, parts.unwrap(sql, wanted[found], wrapped), Part(0, checksum, data))
+        wanted[found]: (blob, cipher, Part(0, checksum, data))
         for found, blob, wrapped, checksum, data in rows
+        if (cipher := parts.unwrap(sql, wanted[found], wrapped))
     }
 
 
-def lease(sql: Sql, now: datetime, blob: str, *, first: bool) -> None:
+def lease(sql: Connection, now: datetime, blob: str, *, first: bool) -> None:
     """Start or extend an upload's hold on its staged parts."""
     due = micros(now + LEASE)
     if first:
@@ -108,12 +109,12 @@ def lease(sql: Sql, now: datetime, blob: str, *, first: bool) -> None:
         require_staged(sql, blob)
 
 
-def require_staged(sql: Sql, blob: str) -> None:
+def require_staged(sql: Connection, blob: str) -> None:
     if not is_staged(sql, blob):
         raise Conflict("An upload stalled for over an hour and was removed. Write it again.")
 
 
-def is_staged(sql: Sql, blob: str) -> bool:
+def is_staged(sql: Connection, blob: str) -> bool:
     return sql.one("SELECT 1 FROM blobs WHERE id = ? AND state = 'staged'", (blob,)) is not None
 
 
@@ -202,7 +203,7 @@ def _discard(tx: Write, which: str, subject: object) -> None:
 _OWNED_ALONE = f"FROM blobs WHERE fingerprint IN ({value_retention.OWNED_ALONE})"
 
 
-def owned_alone(sql: Sql, token: int) -> list[int]:
+def owned_alone(sql: Connection, token: int) -> list[int]:
     """The totals of the values that only this conversation owns: number and size come first."""
     return list(map(int, sql.all(f"SELECT {totals.SUMS} {_OWNED_ALONE}", (token,))[0]))
 
@@ -230,12 +231,12 @@ def take_lapsed(tx: Write) -> None:
         tx.sql.run("UPDATE blobs SET state = 'garbage' WHERE id = ? AND due <= ?", (blob, now))
 
 
-def _lapsed(sql: Sql, now: datetime, limit: int) -> list[str]:
+def _lapsed(sql: Connection, now: datetime, limit: int) -> list[str]:
     query = "SELECT id FROM blobs WHERE state = 'staged' AND due <= ? ORDER BY due LIMIT ?"
     return [blob for (blob,) in sql.all(query, (micros(now), limit))]
 
 
-def has_work(sql: Sql, now: datetime, *, bucket: bool) -> bool:
+def has_work(sql: Connection, now: datetime, *, bucket: bool) -> bool:
     """Whether the tick will find a blob to work on, judged by the rows and not an index alone."""
     if garbage(sql, bucket=bucket, limit=1):
         return True
@@ -247,7 +248,7 @@ def has_work(sql: Sql, now: datetime, *, bucket: bool) -> bool:
     return any(sql.one(query, (blob, micros(now))) for blob in found)
 
 
-def garbage(sql: Sql, *, bucket: bool, limit: int = _SWEEP_BLOBS) -> list[tuple[str, int]]:
+def garbage(sql: Connection, *, bucket: bool, limit: int = _SWEEP_BLOBS) -> list[tuple[str, int]]:
     """Ids and sizes. Garbage goes whatever its time, since the clock may have stepped back."""
     return sql.all(
         "SELECT id, size FROM blobs WHERE bucket = ? AND state = 'garbage' LIMIT ?",
@@ -255,7 +256,7 @@ def garbage(sql: Sql, *, bucket: bool, limit: int = _SWEEP_BLOBS) -> list[tuple[
     )
 
 
-def delete_parts(sql: Sql, blob: str, room: int = _SWEEP_BYTES) -> int:
+def delete_parts(sql: Connection, blob: str, room: int = _SWEEP_BYTES) -> int:
     """Delete up to about `room` bytes of a garbage blob, and return the room that is left."""
     rows = sql.all(
         "SELECT number, length(data) FROM parts WHERE blob = ? ORDER BY number LIMIT 1024", (blob,)
@@ -269,7 +270,7 @@ def delete_parts(sql: Sql, blob: str, room: int = _SWEEP_BYTES) -> int:
     return room
 
 
-def delete(sql: Sql, blob: str) -> None:
+def delete(sql: Connection, blob: str) -> None:
     sql.run("DELETE FROM parts WHERE blob = ?", (blob,))
     sql.run("DELETE FROM blobs WHERE id = ?", (blob,))
 
@@ -289,6 +290,6 @@ def sweep(tx: Write, room: int = _SWEEP_BYTES) -> bool:
     return bool(found)
 
 
-def next_due(sql: Sql, *, bucket: bool) -> datetime | None:
+def next_due(sql: Connection, *, bucket: bool) -> datetime | None:
     query = "SELECT due FROM blobs WHERE bucket = ? AND due IS NOT NULL ORDER BY due LIMIT 1"
     return optional_moment(scalar(sql, query, (int(bucket),)))

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from ebbstore.domain.refs import PART_BYTES
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.projections.value_retention import owners_of
-from ebbstore.projections.view import Sql, scalar
+from ebbstore.projections.view import scalar
 
 TABLES = "blobs", "parts"
 SUMS = (
@@ -34,11 +35,11 @@ class Usage(NamedTuple):
     in_database: int
 
 
-def usage(sql: Sql) -> Usage:
+def usage(sql: Connection) -> Usage:
     return Usage(*sql.all(_TOTALS)[0])
 
 
-def add(sql: Sql, blobs: int, size: int, stored: int, in_database: int) -> None:
+def add(sql: Connection, blobs: int, size: int, stored: int, in_database: int) -> None:
     sql.run(
         "UPDATE usage SET blobs = blobs + ?, size = size + ?, stored = stored + ?,"
         " in_database = in_database + ?",
@@ -46,16 +47,16 @@ def add(sql: Sql, blobs: int, size: int, stored: int, in_database: int) -> None:
     )
 
 
-def is_usage_right(sql: Sql) -> bool:
+def is_usage_right(sql: Connection) -> bool:
     return sql.all(_TOTALS) == sql.all(_COUNTED)
 
 
-def recount(sql: Sql) -> None:
+def recount(sql: Connection) -> None:
     sql.run("DELETE FROM usage")
     sql.run(f"INSERT INTO usage SELECT 1, counted.* FROM ({_COUNTED}) counted")
 
 
-def unfinished_bytes(sql: Sql, *, bucket: bool) -> int:
+def unfinished_bytes(sql: Connection, *, bucket: bool) -> int:
     query = (
         "SELECT sum(length(data)) FROM blobs b CROSS JOIN parts p"
         " WHERE p.blob = b.id AND bucket = ? AND due IS NOT NULL"
@@ -63,7 +64,7 @@ def unfinished_bytes(sql: Sql, *, bucket: bool) -> int:
     return int(scalar(sql, query, (int(bucket),)) or 0)
 
 
-def undeleted_bytes(sql: Sql) -> int:
+def undeleted_bytes(sql: Connection) -> int:
     """Of the expired and erased objects that the bucket still holds."""
     query = "SELECT sum(stored) FROM blobs WHERE bucket = 1 AND state = 'garbage'"
     return int(scalar(sql, query) or 0)

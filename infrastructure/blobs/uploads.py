@@ -9,8 +9,8 @@ from datetime import datetime, timedelta
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.blobs import table, totals
 from ebbstore.infrastructure.database import settings
-from ebbstore.infrastructure.database.interface import Write
-from ebbstore.projections.view import Sql, micros, scalar
+from ebbstore.infrastructure.database.interface import Connection, Write
+from ebbstore.projections.view import micros, scalar
 
 # A crashed upload's objects go after this long, when no request of it can still be in flight.
 _LEASE = timedelta(minutes=15)
@@ -24,7 +24,7 @@ def is_for_bucket(size: int, *, attached: bool) -> bool:
     return size > (0 if attached else _BUCKET_OVER)
 
 
-def spooled(sql: Sql, after: str, due_by: int | None, limit: int) -> list[str]:
+def spooled(sql: Connection, after: str, due_by: int | None, limit: int) -> list[str]:
     query = "SELECT id FROM blobs WHERE state = 'spooled' AND due <= ? AND id > ? ORDER BY id"
     return [blob for (blob,) in sql.all(f"{query} LIMIT ?", (due_by, after, limit))]
 
@@ -40,7 +40,7 @@ def begin(tx: Write, source: str, target: str) -> int | None:
     return size
 
 
-def is_current(sql: Sql, source: str, target: str) -> bool:
+def is_current(sql: Connection, source: str, target: str) -> bool:
     query = "SELECT 1 FROM blobs WHERE id = ? AND state = 'staged' AND copy_of = ?"
     return sql.one(query, (target, source)) is not None
 
@@ -82,7 +82,7 @@ def finish(tx: Write, source: str, target: str, size: int, layout: bytes | None)
     return bytes(fingerprint)
 
 
-def has_due_garbage(sql: Sql) -> bool:
+def has_due_garbage(sql: Connection) -> bool:
     return bool(sql.one(f"SELECT 1 FROM blobs WHERE {_GARBAGE} AND due IS NOT NULL LIMIT 1"))
 
 

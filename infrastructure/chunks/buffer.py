@@ -135,7 +135,7 @@ class Buffer:
         if len(self._dirty) == 1 or not self._loop.thread:
             self._loop.wake()
 
-    def seal(self, stream: StreamBuffer, refusal: EbbstoreError) -> None:
+    def refuse(self, stream: StreamBuffer, refusal: EbbstoreError) -> None:
         with self._mutex:
             stream.ended = refusal
 

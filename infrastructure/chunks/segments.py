@@ -8,10 +8,11 @@ from typing import NamedTuple
 from ebbstore.domain.errors import StoreCorrupt, ValueCorrupt, ValueMissing
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.infrastructure.database import tables
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.encryption import AESGCM, decrypt, encrypt
 from ebbstore.projections import stream_retention, streams
 from ebbstore.projections.timeline import ENTRIES
-from ebbstore.projections.view import Row, Sql, marks, micros, moment, scalar
+from ebbstore.projections.view import Row, marks, micros, moment, scalar
 
 TABLES = ("segments",)
 SEPARATOR = b"\xff"  # never part of UTF-8
@@ -28,7 +29,7 @@ ORPHANS = {
 }
 
 
-class Progress(NamedTuple):
+class Extent(NamedTuple):
     state: str
     stored: int  # how many chunks
 
@@ -38,24 +39,24 @@ class Last(NamedTuple):
     written_at: datetime | None
 
 
-def progress(sql: Sql, entries: list[int]) -> dict[int, Progress]:
+def extents(sql: Connection, entries: list[int]) -> dict[int, Extent]:
     rows = streams.progress(sql, entries, _LIVE_COUNT)
-    return {entry: Progress(state, _counted(stored)) for entry, state, stored in rows}
+    return {entry: Extent(state, _counted(stored)) for entry, state, stored in rows}
 
 
-def for_writing(sql: Sql, entries: list[int]) -> dict[int, tuple[str, int, bytes | None]]:
+def for_writing(sql: Connection, entries: list[int]) -> dict[int, tuple[str, int, bytes | None]]:
     """Each stream's progress, and its conversation's wrapped key."""
     rows = streams.progress(sql, entries, _LIVE_COUNT, sql.keyring.wrapped_of("streams.token"))
     return {entry: (state, _counted(stored), wrapped) for entry, state, stored, wrapped in rows}
 
 
-def progress_of(sql: Sql, stream: StreamStarted) -> Progress:
-    if found := progress(sql, [stream.entry]).get(stream.entry):
+def extent_of(sql: Connection, stream: StreamStarted) -> Extent:
+    if found := extents(sql, [stream.entry]).get(stream.entry):
         return found
     raise stream.refusal(None)
 
 
-def lasts(sql: Sql, entries: list[int]) -> dict[int, Last]:
+def lasts(sql: Connection, entries: list[int]) -> dict[int, Last]:
     """How many chunks each has stored, and when the last was, without loading one."""
     wanted = ",".join(["(CAST(? AS BIGINT))"] * len(entries))
     newest = "FROM segments WHERE stream = w.column1 ORDER BY next_seq DESC LIMIT 1"
@@ -65,7 +66,7 @@ def lasts(sql: Sql, entries: list[int]) -> dict[int, Last]:
     return {entry: found.get(entry, Last(0, None)) for entry in entries}
 
 
-def last(sql: Sql, entry: int) -> Last:
+def last(sql: Connection, entry: int) -> Last:
     return lasts(sql, [entry])[entry]
 
 
@@ -75,17 +76,17 @@ def _counted(stored: object) -> int:
     return stored
 
 
-def cipher_of(sql: Sql, stream: StreamStarted, wrapped: bytes | None) -> AESGCM:
+def cipher_of(sql: Connection, stream: StreamStarted, wrapped: bytes | None) -> AESGCM:
     """It comes from the conversation's key, and so goes with an erasure."""
     cipher: AESGCM = sql.keyring.stream_cipher(sql, stream.token, wrapped, stream.originator_id)
     return cipher
 
 
-def seal(cipher: AESGCM, next_seq: int, plain: bytes) -> bytes:
+def encrypt_segment(cipher: AESGCM, next_seq: int, plain: bytes) -> bytes:
     return encrypt(cipher, plain, b"%d" % next_seq)
 
 
-def _unseal(cipher: AESGCM, next_seq: int, data: bytes) -> bytes | None:
+def _decrypt_segment(cipher: AESGCM, next_seq: int, data: bytes) -> bytes | None:
     return decrypt(cipher, data, str(next_seq).encode())
 
 
@@ -99,15 +100,15 @@ def pack(
         end = data.find(SEPARATOR, start + _SEGMENT_BYTES)
         plain = data[start:] if end < 0 else data[start:end]
         seq += plain.count(SEPARATOR) + 1
-        yield entry, seq, written_at, len(plain), seal(cipher, seq, plain)
+        yield entry, seq, written_at, len(plain), encrypt_segment(cipher, seq, plain)
         start += len(plain) + 1
 
 
-def insert(sql: Sql, rows: list[Row]) -> None:
+def insert(sql: Connection, rows: list[Row]) -> None:
     sql.many("INSERT INTO segments VALUES (?, ?, ?, ?, ?)", rows)
 
 
-def page(sql: Sql, stream: StreamStarted, seq: int) -> list[bytes]:
+def page(sql: Connection, stream: StreamStarted, seq: int) -> list[bytes]:
     """About a MiB of chunks from `seq` on, stopping short of any damage that follows some."""
     following = "FROM segments WHERE stream = ? AND next_seq > ?"
     room, end = _PAGE_BYTES, seq
@@ -120,7 +121,7 @@ def page(sql: Sql, stream: StreamStarted, seq: int) -> list[bytes]:
     query = f"SELECT {columns} {following} AND next_seq <= ? ORDER BY next_seq"
     rows = sql.all(query, (stream.token, stream.entry, seq, end)) if end > seq else ()
     for next_seq, data, wrapped in rows:
-        plain = _unseal(cipher_of(sql, stream, wrapped), next_seq, data)
+        plain = _decrypt_segment(cipher_of(sql, stream, wrapped), next_seq, data)
         sound, run = plain is not None, (plain or b"").split(SEPARATOR)
         wanted = _counted(next_seq) - seq - len(chunks)
         if not sound or wanted > len(run):
@@ -131,14 +132,14 @@ def page(sql: Sql, stream: StreamStarted, seq: int) -> list[bytes]:
     return chunks
 
 
-def sizes(sql: Sql, entries: list[int]) -> dict[int, int]:
+def sizes(sql: Connection, entries: list[int]) -> dict[int, int]:
     """About the bytes that reading each takes, for those that fit in a page."""
     query = f"SELECT stream, sum(size + 256) FROM segments WHERE stream IN ({marks(entries)})"
     rows = sql.all(f"{query} GROUP BY stream", entries)
     return {entry: int(size) for entry, size in rows if size <= _PAGE_BYTES}
 
 
-def whole(sql: Sql, started: Sequence[StreamStarted]) -> dict[int, list[bytes]]:
+def whole(sql: Connection, started: Sequence[StreamStarted]) -> dict[int, list[bytes]]:
     """All of these streams' chunks, by position."""
     by_entry = {stream.entry: stream for stream in started}
     chunks: dict[int, list[bytes]] = {entry: [] for entry in by_entry}
@@ -147,7 +148,7 @@ def whole(sql: Sql, started: Sequence[StreamStarted]) -> dict[int, list[bytes]]:
     rows = sql.all(f"{query} ORDER BY 1, 2", [*by_entry]) if started else ()
     for entry, next_seq, data, wrapped in rows:
         stream, seq = by_entry[entry], len(chunks[entry])
-        if (plain := _unseal(cipher_of(sql, stream, wrapped), next_seq, data)) is None:
+        if (plain := _decrypt_segment(cipher_of(sql, stream, wrapped), next_seq, data)) is None:
             raise _damaged(stream, seq)
         chunks[entry] += plain.split(SEPARATOR)
         if len(chunks[entry]) != next_seq:
@@ -163,30 +164,30 @@ def missing(stream: StreamStarted, seq: int) -> ValueMissing:
     return ValueMissing(f"Chunk {seq} of stream {stream.originator_id} is missing.")
 
 
-def delete(sql: Sql, entry: int) -> None:
+def delete(sql: Connection, entry: int) -> None:
     sql.run("DELETE FROM segments WHERE stream = ?", (entry,))
 
 
-def count_in(sql: Sql, token: int) -> int:
+def count_in(sql: Connection, token: int) -> int:
     """A conversation's chunks."""
     counts = f"SELECT max(next_seq) AS chunks FROM segments WHERE stream IN ({ENTRIES})"
     query = f"SELECT sum(chunks) FROM ({counts} GROUP BY stream) c"
     return int(scalar(sql, query, (token,)) or 0)
 
 
-def erase(sql: Sql, token: int) -> None:
+def erase(sql: Connection, token: int) -> None:
     sql.run(f"DELETE FROM segments WHERE stream IN ({ENTRIES})", (token,))
 
 
-def total_bytes(sql: Sql) -> int:
+def total_bytes(sql: Connection) -> int:
     return int(scalar(sql, "SELECT sum(size) FROM segments") or 0)
 
 
-def copy(sql: Sql, out: Sql) -> None:
+def copy(sql: Connection, out: Connection) -> None:
     deque(tables.copy(sql, out, "segments", ("stream", "next_seq"), 4), 0)
 
 
-def delete_first(sql: Sql, entry: int) -> bool:
+def delete_first(sql: Connection, entry: int) -> bool:
     """Delete a few segments, and one at least. True if more are left."""
     query = "SELECT next_seq, size FROM segments WHERE stream = ? ORDER BY next_seq LIMIT ?"
     first, room = sql.all(query, (entry, _STEP_SEGMENTS)), _STEP_BYTES

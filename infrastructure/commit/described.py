@@ -8,12 +8,10 @@ from ebbstore.domain import records
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.conversation_events import ConversationPinned, ConversationUpdated
 from ebbstore.domain.errors import StoreCorrupt
-from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE
+from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE, Connection
 from ebbstore.infrastructure.eventlog import log, mapper
 from ebbstore.projections import conversation_pages, conversations, pins
-from ebbstore.projections.view import Query, Row, Sql, slices
-
-_PER_QUERY = 1024
+from ebbstore.projections.view import Query, Row, slices
 
 
 class Described(NamedTuple):
@@ -44,17 +42,17 @@ class Described(NamedTuple):
         )
 
 
-def load(sql: Sql, query: Query) -> list[Described]:
+def load(sql: Connection, query: Query) -> list[Described]:
     found = log.joined(sql, query, _described)
     pinned = [each.conversation for each in found if each.conversation.pinned]
-    for some in slices(pinned, _PER_QUERY):
+    for some in slices(pinned):
         _add_holds(sql, some)
     return found
 
 
-def at(sql: Sql, tokens: list[int]) -> list[Conversation]:
+def at(sql: Connection, tokens: list[int]) -> list[Conversation]:
     """Less the erased."""
-    pages = slices(tokens, _PER_QUERY)
+    pages = slices(tokens)
     return [each.conversation for page in pages for each in load(sql, conversation_pages.at(page))]
 
 
@@ -69,7 +67,7 @@ def _described(row: Row) -> Described:
     return Described(conversation, first.timestamp, bool(spawned), restores)
 
 
-def _add_holds(sql: Sql, pinned: list[Conversation]) -> None:
+def _add_holds(sql: Connection, pinned: list[Conversation]) -> None:
     names = defaultdict(set)
     query = pins.holds([each.token for each in pinned])
     for event in log.joined(sql, query, lambda row: mapper.decode(*row[1:])):

@@ -28,13 +28,13 @@ from ebbstore.domain.submission_events import (
     SubmissionSuspended,
 )
 from ebbstore.infrastructure import logger
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import log, mapper
 from ebbstore.infrastructure.eventlog.recorder import Recorder
 from ebbstore.projections import aggregates, conversations, keys, listings, queue, steps
 from ebbstore.projections.queue import Snapshot
-from ebbstore.projections.view import Query, Sql, moment, slices
+from ebbstore.projections.view import Query, moment, slices
 
-_PER_QUERY = 512
 _QUEUEING = SubmissionEvent, ConversationCondemned, ConversationErased
 _STATES = {state.value: state for state in SubmissionState}
 
@@ -59,7 +59,7 @@ class Replayed(NamedTuple):
 class Repository(application.Repository[str]):
     """Loads inside one transaction."""
 
-    def __init__(self, sql: Sql) -> None:
+    def __init__(self, sql: Connection) -> None:
         super().__init__(EventStore(mapper.MAPPER, Recorder(lambda work: work(sql))))
         self.tokens: set[int] = set()  # of all that was loaded
         self._sql = sql
@@ -117,6 +117,11 @@ class Repository(application.Repository[str]):
             self._load_conversations([name])
         return amend(self._conversations[name], pending_events=[])
 
+    def conversations(self, names: Sequence[str]) -> list[Conversation]:
+        for some in slices([name for name in set(names) if name not in self._conversations]):
+            self._load_conversations(some)
+        return list(map(self.conversation, names))
+
     def _load_conversations(self, names: list[str]) -> None:
         rows = conversations.snapshots(self._sql, names)
         self.tokens.update([row[0] for row in rows.values()])
@@ -152,7 +157,7 @@ class Repository(application.Repository[str]):
     def find_many(self, ids: Sequence[str], kind: str) -> list[Any]:
         """Those that exist and are of this kind."""
         found = []
-        for some in slices(ids, _PER_QUERY):
+        for some in slices(ids):
             if not (indexed := aggregates.shown(self._sql, some)):
                 continue
             positions = [first.position for first, _ in indexed.values()]
@@ -204,12 +209,12 @@ class Repository(application.Repository[str]):
         self.tokens.update([entry.origin.token for entry in entries.values()])
         return [Replayed(entry, id in expired) for id, entry in entries.items()]
 
-    def value_event(self, id: str) -> ValueEvent | None:
-        """The event that carries an entry's values. Only a stream's is not its first."""
-        for first in log.history(self._sql, id, until=1):
-            event = self.find(id).kept if first.topic == StreamStarted.TOPIC else first.decode()
-            return event if isinstance(event, ValueEvent) else None
-        return None
+    def value_events(self, ids: list[str]) -> list[ValueEvent]:
+        """The events that carry these entries' values. Only a stream's is not its first."""
+        events: list[object] = [row.decode() for row in log.firsts(self._sql, ids)]
+        if streams := [event.entry for event in events if isinstance(event, StreamStarted)]:
+            events += [getattr(entry, "kept", None) for entry, _ in self.replay(streams)]
+        return [event for event in events if isinstance(event, ValueEvent)]
 
     def repeated(self, draft: AnyEntry) -> AnyEntry | None:
         """The entry that adding this draft would return in its place."""

@@ -25,11 +25,10 @@ from ebbstore.domain.submission_events import (
     SubmissionSuspended,
 )
 from ebbstore.infrastructure.commit.repository import Needs, Repository
-from ebbstore.infrastructure.database.interface import Write
+from ebbstore.infrastructure.database.interface import Connection, Write
 from ebbstore.infrastructure.eventlog.head import Head
 from ebbstore.infrastructure.eventlog.recorder import EbbApplication
 from ebbstore.infrastructure.telemetry import meters
-from ebbstore.projections.view import Sql
 
 _FREEING = topics_of(
     SubmissionSettled, ConversationUnpinned, ConversationResumed, ConversationCondemned
@@ -42,11 +41,13 @@ class Transaction(Write):
     """Shared by all the commands of one commit."""
 
     def __init__(
-        self, application: EbbApplication, sql: Sql, now: datetime, needs: Sequence[Needs]
+        self, application: EbbApplication, sql: Connection, now: datetime, needs: Sequence[Needs]
     ) -> None:
         super().__init__(sql, now)
         self.repository = Repository(sql)
-        self.rung: set[int | None] = set()  # the tokens whose due ones were let in; None for all
+        self.released: set[int | None] = (
+            set()
+        )  # the tokens whose due ones were released; None for all
         self.began = time.perf_counter()
         self.saved: list[tuple[object, Any]] | None = [] if meters.is_on() else None
         self._application = application

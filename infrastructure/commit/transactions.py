@@ -10,11 +10,10 @@ from ebbstore.domain.errors import ReadOnly, StoreClosed
 from ebbstore.infrastructure.commit.repository import NOTHING, Needs
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.writer import Command, Job, Writer
-from ebbstore.infrastructure.database.interface import Database, DiskFull
+from ebbstore.infrastructure.database.interface import Connection, Database, DiskFull
 from ebbstore.infrastructure.database.watcher import Watcher
 from ebbstore.infrastructure.eventlog.recorder import EbbApplication, Recorder
 from ebbstore.infrastructure.telemetry import meters
-from ebbstore.projections.view import Sql
 
 T = TypeVar("T")
 _forks = 0
@@ -61,7 +60,7 @@ class Transactions:
         if self.read_only:
             raise ReadOnly(f"{self.database.name} was opened with read_only=True.")
 
-    def read(self, work: Callable[[Sql], T]) -> T:
+    def read(self, work: Callable[[Connection], T]) -> T:
         self.require_open()
         return self.database.read(work)
 
@@ -77,7 +76,7 @@ class Transactions:
             job.wait()
         return jobs
 
-    def write_beside(self, work: Callable[[Sql], None]) -> None:
+    def write_beside(self, work: Callable[[Connection], None]) -> None:
         """Write bulk that no event depends on yet."""
         self.require_writable()
         if not self.database.write_beside(work):
@@ -86,7 +85,7 @@ class Transactions:
     def reclaim(self, command: Command[T], smaller: Command[T] | None = None) -> T:
         """Write a step towards free space. On a full disk it, or `smaller`, uses the reserve."""
 
-        def work(sql: Sql) -> tuple[Transaction, T]:
+        def work(sql: Connection) -> tuple[Transaction, T]:
             result = (smaller or command)(tx := self._begin(sql, ()))
             tx.finish()
             return tx, result
@@ -98,7 +97,7 @@ class Transactions:
         self._committed(tx)
         return result
 
-    def maintain(self, work: Callable[[Sql], None]) -> None:
+    def maintain(self, work: Callable[[Connection], None]) -> None:
         """Write at length, in the caller's thread and in a transaction that nobody shares."""
         self.require_writable()
         self.database.write(work)
@@ -111,7 +110,7 @@ class Transactions:
         self.watcher.loop.close()
         self.database.close()
 
-    def _begin(self, sql: Sql, needs: Sequence[Needs]) -> Transaction:
+    def _begin(self, sql: Connection, needs: Sequence[Needs]) -> Transaction:
         return Transaction(self.application, sql, self.now(), needs)
 
     def _committed(self, tx: Transaction) -> None:

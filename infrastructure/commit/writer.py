@@ -10,10 +10,9 @@ from ebbstore.domain.errors import EbbstoreError, StorageError, StoreClosed
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.commit.repository import NOTHING, Needs
 from ebbstore.infrastructure.commit.transaction import Transaction
-from ebbstore.infrastructure.database.interface import Database
+from ebbstore.infrastructure.database.interface import Connection, Database
 from ebbstore.infrastructure.threads.loop import Loop
 from ebbstore.infrastructure.threads.signal import Signal
-from ebbstore.projections.view import Sql
 
 T = TypeVar("T")
 Command: TypeAlias = Callable[[Transaction], T]
@@ -46,7 +45,7 @@ class Writer:
     def __init__(
         self,
         database: Database,
-        begin: Callable[[Sql, Sequence[Needs]], Transaction],
+        begin: Callable[[Connection, Sequence[Needs]], Transaction],
         on_commit: Callable[[Transaction], None],
     ) -> None:
         self._database = database
@@ -111,7 +110,7 @@ class Writer:
     def _commit(self, jobs: list[Job[Any]], caught: type[BaseException]) -> None:
         jobs = jobs.copy()
 
-        def work(sql: Sql) -> tuple[Transaction, bool]:
+        def work(sql: Connection) -> tuple[Transaction, bool]:
             tx = self._begin(sql, [job.needs for job in jobs])
             start = sql.writes
             for job in jobs:

@@ -3,15 +3,31 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
-from ebbstore.domain.errors import Conflict, StorageError
+from ebbstore.domain.errors import Conflict, StorageError, StoreCorrupt
+from ebbstore.infrastructure.database.keyring import Keyring
 from ebbstore.projections.view import Sql
 
 T = TypeVar("T")
-Migrate: TypeAlias = Callable[[Sql, int], None]
+
+
+class Connection(Sql, Protocol):
+    """An open transaction, with the keys to what it reads and writes."""
+
+    keyring: Keyring
+    unwritten: Callable[[], None] | None  # writes the events that the log still holds in memory
+    writes: int  # how many writing statements have been given
+
+
+Migrate: TypeAlias = Callable[[Connection, int], None]
 """Brings a store of this format, or an empty database (0), to the current format."""
 REBUILD_OR_RESTORE = "Run `ebbstore rebuild`. If that fails, restore a backup."
+
+
+def damaged_view(subject: str) -> StoreCorrupt:
+    """For a view that disagrees with the log, or with another view."""
+    return StoreCorrupt(f"The view of {subject} is damaged. {REBUILD_OR_RESTORE}")
 
 
 class DiskFull(StorageError):
@@ -29,7 +45,7 @@ class KeysRemain(StorageError):
 class Write:
     """An open write, and what the scheduler and the watcher must hear of once it has committed."""
 
-    def __init__(self, sql: Sql, now: datetime) -> None:
+    def __init__(self, sql: Connection, now: datetime) -> None:
         self.sql, self.now = sql, now
         self.earliest: datetime | None = None  # the first deadline written
         self.touched: set[int] = set()  # the positions of entries, and tokens
@@ -53,7 +69,7 @@ class Database(ABC):
     name: str
     """For messages. It never holds a password."""
 
-    keyring: Any = None
+    keyring: Keyring
     """Set before it is opened. Each transaction is given it."""
 
     settings: dict[str, str]
@@ -64,21 +80,21 @@ class Database(ABC):
         """Connect, and create or migrate the store."""
 
     @abstractmethod
-    def read(self, work: Callable[[Sql], T]) -> T:
+    def read(self, work: Callable[[Connection], T]) -> T:
         """Run `work` on one snapshot. It may be run again if the connection is lost."""
 
     @abstractmethod
-    def write(self, work: Callable[[Sql], T]) -> T:
+    def write(self, work: Callable[[Connection], T]) -> T:
         """Run `work` while no other writer in any process does, and commit it durably.
 
         It may be run again if the connection is lost, but it commits at most once.
         """
 
-    def write_from_reserve(self, work: Callable[[Sql], T]) -> T:
+    def write_from_reserve(self, work: Callable[[Connection], T]) -> T:
         """After DiskFull: write with the room that is kept for steps that lead to more room."""
         return self.write(work)
 
-    def write_beside(self, work: Callable[[Sql], None]) -> bool:
+    def write_beside(self, work: Callable[[Connection], None]) -> bool:
         """Commit `work` without excluding other writers. False if this database cannot."""
         return False
 
@@ -131,7 +147,7 @@ class Database(ABC):
         """Release the connections. Later calls raise StoreClosed."""
 
 
-class Draft(Database):
+class NewStore(Database):
     """A new store that nobody else sees until it is published. Closing it before leaves nothing.
 
     `open` raises Conflict if the place is taken. One thread uses it, and it is written once.

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ebbstore.domain.errors import EbbstoreError, StoreCorrupt, WrongKey
-from ebbstore.infrastructure.caches import Cache
+from ebbstore.infrastructure.caches import Caches
 from ebbstore.infrastructure.database import settings, tables
 from ebbstore.infrastructure.encryption import AESGCM, KEY_BYTES, decrypt, derive, encrypt, new_key
 from ebbstore.projections.view import Sql, marks
@@ -45,7 +45,7 @@ class Keyring:
 
     def __init__(self, name: str, host_key: bytes | None) -> None:
         self.salt = b""
-        self.cache = Cache()
+        self.caches = Caches()
         self.changing = threading.Lock()  # held for the whole of a change of key
         self._name, self.is_keyed = name, host_key is not None
         self._wrappers: dict[str, AESGCM] = {}  # more than one during a change of key
@@ -85,10 +85,10 @@ class Keyring:
     def cipher(self, sql: Sql, token: int, wrapped: bytes | None) -> Cipher:
         if wrapped == ERASED:
             return PUBLIC
-        cipher: Cipher | None = self.cache.get((token, wrapped))
+        cipher: Cipher | None = self.caches.ciphers.get((token, wrapped))
         if cipher is None:
             cipher = Cipher.of(self._unwrap(sql, token, wrapped)[1])
-            self.cache.put((token, wrapped), cipher, _CIPHER_BYTES)
+            self.caches.ciphers.put((token, wrapped), cipher, _CIPHER_BYTES)
         return cipher
 
     @staticmethod
@@ -98,11 +98,11 @@ class Keyring:
 
     def stream_cipher(self, sql: Sql, token: int, wrapped: bytes | None, stream: str) -> AESGCM:
         """Derived, so that no event holds it. Each stream has its own, as it uses many nonces."""
-        cipher: AESGCM | None = self.cache.get((stream, wrapped))
+        cipher: AESGCM | None = self.caches.ciphers.get((stream, wrapped))
         if cipher is None:
             key = self._unwrap(sql, token, wrapped)[1]
             cipher = AESGCM(derive(key, f"ebbstore chunks {stream}".encode()))
-            self.cache.put((stream, wrapped), cipher, _CIPHER_BYTES)
+            self.caches.ciphers.put((stream, wrapped), cipher, _CIPHER_BYTES)
         return cipher
 
     def add(self, sql: Sql, token: int, wrapped_salt: bytes | None) -> Cipher:
@@ -110,7 +110,7 @@ class Keyring:
         key = new_key()
         wrapped = _wrap(self._unwrap(sql, SALT, wrapped_salt)[0], token, key)
         sql.run("INSERT INTO secrets VALUES (?, ?)", (token, wrapped))
-        self.cache.put((token, wrapped), cipher := Cipher.of(key), _CIPHER_BYTES)
+        self.caches.ciphers.put((token, wrapped), cipher := Cipher.of(key), _CIPHER_BYTES)
         return cipher
 
     def rekey(self, sql: Sql, host_key: bytes | None) -> Iterable[int]:
@@ -131,7 +131,7 @@ class Keyring:
         """Once no snapshot has a row under an earlier key, such a row can only be a forgery."""
         check = _check(host_key or b"")
         self._wrappers = {check: self._wrappers[check]}
-        self.cache.clear()
+        self.caches.clear()
 
     def _accept(self, host_key: bytes | None) -> str:
         key = host_key or b""
@@ -185,4 +185,3 @@ def copy(sql: Sql, out: Sql) -> None:
     for _ in tables.copy(sql, out, "secrets", ("token",), 512):
         pass
     settings.put(out, key_check=settings.read(sql).get("key_check", ""))
-    out.keyring.unlock(out)

@@ -15,12 +15,12 @@ from functools import partial
 from typing import TypeAlias
 
 from ebbstore.infrastructure import logger
-from ebbstore.infrastructure.database.interface import Database
+from ebbstore.infrastructure.database.interface import Connection, Database
 from ebbstore.infrastructure.threads.loop import Loop
 from ebbstore.infrastructure.threads.signal import Signal
-from ebbstore.projections.view import Sql, slices
+from ebbstore.projections.view import slices
 
-Probe: TypeAlias = Callable[[Sql, list[int]], Mapping[int, object]]
+Probe: TypeAlias = Callable[[Connection, list[int]], Mapping[int, object]]
 """Gives the present state of each subject. One that is left out has the state None."""
 
 _POLL = 0.01
@@ -130,7 +130,7 @@ class Watcher:
         for subject, _, (probe, _) in waiters:
             wanted[probe].add(subject)
 
-        def read(sql: Sql) -> dict[Probe, dict[int, object]]:
+        def read(sql: Connection) -> dict[Probe, dict[int, object]]:
             states: dict[Probe, dict[int, object]] = {probe: {} for probe in wanted}
             for probe, ordered in zip(wanted, map(sorted, wanted.values()), strict=True):
                 for some in slices(ordered, _BATCH):

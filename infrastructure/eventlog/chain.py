@@ -9,7 +9,8 @@ import zstandard
 
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.infrastructure.database import tables
-from ebbstore.projections.view import Row, Sql, scalar
+from ebbstore.infrastructure.database.interface import Connection
+from ebbstore.projections.view import Row, scalar
 
 GENESIS = bytes(32)
 RUN = 26  # events in a row, so that two rows fill a page of SQLite's
@@ -60,7 +61,7 @@ class End:
         self.position: int = run * RUN + len(self._digests) // _WIDTH
         self._names: list[bytes] = []
 
-    def extend(self, sql: Sql, events: Sequence[tuple[int, bytes, bytes | None]]) -> None:
+    def extend(self, sql: Connection, events: Sequence[tuple[int, bytes, bytes | None]]) -> None:
         """Each is a token, a digest and, from format 1 alone, a name."""
         last = self.position + len(events)
         for token, digest, name in events:
@@ -82,7 +83,7 @@ class End:
                 )
 
 
-def end(sql: Sql) -> Place:
+def end(sql: Connection) -> Place:
     rows = sql.all("SELECT run, link, digests, 0 FROM events ORDER BY run DESC LIMIT 2")
     # No link covers a row's number, and a wrong one here would pass for a shorter log.
     if rows and rows[0][0] != (rows[1][0] + 1 if rows[1:] else 0):
@@ -91,13 +92,15 @@ def end(sql: Sql) -> Place:
     return Place(last.position, last.link)
 
 
-def size(sql: Sql) -> int:
+def size(sql: Connection) -> int:
     """The bytes of the chain, and of all pages that were ever written with it."""
     last = End(sql.one(LAST_ROW))
     return last.position * _WIDTH + last.written
 
 
-def read(sql: Sql, after: int, until: int, faults: dict[int, str] | None = None) -> list[Chained]:
+def read(
+    sql: Connection, after: int, until: int, faults: dict[int, str] | None = None
+) -> list[Chained]:
     """Up to the end of the log. A broken link raises, or else is put in `faults` by position."""
     first = after // RUN
     query = "SELECT run, link, digests, format1 FROM events WHERE run >= ? ORDER BY run LIMIT ?"
@@ -139,9 +142,9 @@ def _events(start: int, link: bytes, digests: bytes, format1: bytes | None) -> l
     return events
 
 
-def has_rows_before_the_start(sql: Sql) -> bool:
+def has_rows_before_the_start(sql: Connection) -> bool:
     return bool(scalar(sql, "SELECT 1 FROM events WHERE run < 0 LIMIT 1"))
 
 
-def copy(sql: Sql, out: Sql) -> None:
+def copy(sql: Connection, out: Connection) -> None:
     deque(tables.copy(sql, out, "events", ("run",), 64), 0)

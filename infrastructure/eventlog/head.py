@@ -7,9 +7,10 @@ from hashlib import sha256
 from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.infrastructure.database import keyring
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.database.keyring import PUBLIC, SALT, Cipher, Keyring
 from ebbstore.infrastructure.eventlog import chain, pages
-from ebbstore.projections.view import Sql, marks
+from ebbstore.projections.view import marks
 
 _MOST_HELD = 2 * pages.PAGE_BYTES
 
@@ -22,7 +23,7 @@ def digest(cipher: Cipher, position: int, event: bytes) -> bytes:
 class Head:
     """Events wait here until the commit or a read, so that a conversation's share one page."""
 
-    def __init__(self, sql: Sql, tokens: Iterable[int] = ()) -> None:
+    def __init__(self, sql: Connection, tokens: Iterable[int] = ()) -> None:
         """`tokens` are likely to be written to. On a server, each query is a round trip."""
         wanted = [SALT, *tokens]
         rows = sql.all(

@@ -1,7 +1,6 @@
 """Reading the log: in order, by conversation, or where a view points."""
 
 from base64 import b64decode
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
 from itertools import accumulate, islice, pairwise
@@ -15,11 +14,12 @@ from ebbstore.domain.entry import EntryEvent
 from ebbstore.domain.errors import Conflict, StoreCorrupt
 from ebbstore.domain.event import EVENT_TYPES, Event
 from ebbstore.infrastructure.database import keyring
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import chain, mapper, pages
 from ebbstore.infrastructure.eventlog.chain import START, Chained, Place
 from ebbstore.infrastructure.eventlog.head import digest
 from ebbstore.projections import aggregates, timeline
-from ebbstore.projections.view import Query, Row, Sql
+from ebbstore.projections.view import Query, Row
 
 T = TypeVar("T")
 PAGE = 256
@@ -62,7 +62,7 @@ def _logged(position: int, event: bytes | None) -> Logged:
     return tuple.__new__(Logged, (*fields(event), position))  # its own __new__ runs Python
 
 
-class Stored(NamedTuple):
+class Checked(NamedTuple):
     """An event as verify sees it. It was erased if it has neither content nor a fault."""
 
     position: int
@@ -72,26 +72,26 @@ class Stored(NamedTuple):
     fault: str | None
 
 
-def _current(sql: Sql) -> Sql:
+def _current(sql: Connection) -> Connection:
     """A transaction reads its own events too."""
     if sql.unwritten:
         sql.unwritten()
     return sql
 
 
-def end(sql: Sql) -> Place:
+def end(sql: Connection) -> Place:
     return chain.end(_current(sql))
 
 
-def last_position(sql: Sql) -> int:
+def last_position(sql: Connection) -> int:
     return end(sql).position
 
 
-def chained_at(sql: Sql, position: int) -> Chained | None:
+def chained_at(sql: Connection, position: int) -> Chained | None:
     return next(iter(chain.read(_current(sql), position - 1, position)), None)
 
 
-def place_at(sql: Sql, position: int) -> Place | None:
+def place_at(sql: Connection, position: int) -> Place | None:
     """None past the end. Erasure, merging and compact change no link, and a backup keeps them."""
     if position == 0:
         return START
@@ -105,64 +105,50 @@ def diverged(position: int) -> Conflict:
     )
 
 
-class _Found(NamedTuple):
-    event: bytes | None
-    wrapped: bytes | None  # its conversation's key, if the page that should have it can be read
+def _events_of(
+    sql: Connection, chained: list[Chained]
+) -> tuple[dict[int, pages.Page], dict[int, bytes]]:
+    """By token, the events that can be read, and the keys of the conversations that have some.
 
-    @property
-    def is_erased(self) -> bool:
-        """Zeros for a key are not enough: the erasure's own page must follow."""
-        return self.wrapped == keyring.ERASED
-
-
-def _events_of(sql: Sql, chained: list[Chained]) -> list[_Found]:
-    tokens = list({each.token for each in chained})
-    left: defaultdict[int, list[pages.Header]] = defaultdict(list)
-    for row in reversed(pages.between(sql, tokens, chained[0].position - 1, chained[-1].position)):
-        if type(row.last) is int:
-            left[row.token].append(row)
-    holders = []
-    for position, token, _, _, _ in chained:
-        ahead = left[token]
-        while ahead and ahead[-1].last < position:
-            ahead.pop()
-        holders.append(ahead[-1] if ahead else None)
-    loaded = pages.load(sql, dict.fromkeys(filter(None, holders)))
-    return [
-        tuple.__new__(_Found, (held.get(each.position), header.wrapped))
-        if header and (held := loaded[header[:2]])
-        else _Found(None, None)
-        for each, header in zip(chained, holders, strict=True)
-    ]
+    So zeros for a key do not pass for an erasure, unless the erasure's own page follows.
+    """
+    first, last = chained[0].position, chained[-1].position
+    events = dict.fromkeys([each.token for each in chained], pages.Page())
+    headers, keys = pages.scan(sql, [(token, first, last) for token in events], lazy=True), {}
+    for (token, *_, key), page in zip(headers, pages.load(sql, headers), strict=True):
+        if page:  # most have one page, which need not be copied
+            events[token], keys[token] = events[token] | page if token in keys else page, key
+    return events, keys
 
 
-def stored_page(sql: Sql, after: int) -> tuple[list[Stored], dict[int, str]]:
+def stored_page(sql: Connection, after: int) -> tuple[list[Checked], dict[int, str]]:
     """Events checked against their digests, erased ones too, and the chain's faults by position."""
     faults: dict[int, str] = {}
     if not (chained := chain.read(_current(sql), after, after + 10 * chain.RUN, faults)):
         return [], faults
-    pairs = zip(chained, _events_of(sql, chained), strict=True)
-    return [_checked(sql, *pair) for pair in pairs], faults
+    events, keys = _events_of(sql, chained)
+    found = [_checked(sql, c, events[c.token].get(c.position), keys.get(c.token)) for c in chained]
+    return found, faults
 
 
-def _checked(sql: Sql, chained: Chained, found: _Found) -> Stored:
+def _checked(sql: Connection, chained: Chained, event: bytes | None, key: bytes | None) -> Checked:
     position, token, expected, name, link = chained
-    event, erased, here = found.event, found.is_erased, f"the event at position {position}"
+    erased, here = key == keyring.ERASED, f"the event at position {position}"
     if event is None:
-        return Stored(position, token, link, None, None if erased else f"{here} cannot be read")
+        return Checked(position, token, link, None, None if erased else f"{here} cannot be read")
     logged, fault = _logged(position, event), None
     if name:
         sound = event.startswith(name + b"\n") and sha256(logged.content).digest() == expected
     else:
-        sound = digest(sql.keyring.cipher(sql, token, found.wrapped), position, event) == expected
+        sound = digest(sql.keyring.cipher(sql, token, key), position, event) == expected
     if not sound:
         fault = f"the content of {here} was altered"
     elif erased != (logged.topic == ConversationErased.TOPIC):
         fault = f"{here} does not agree with its key about an erasure"
-    return Stored(position, token, link, logged, fault)
+    return Checked(position, token, link, logged, fault)
 
 
-def checked(sql: Sql) -> Iterator[Stored]:
+def checked(sql: Connection) -> Iterator[Checked]:
     """The whole log, stopping at the first event that breaks the chain."""
     position, last = 0, last_position(sql)
     unerased: dict[int, int] = {}  # by token, a position that is gone, until its erasure comes
@@ -184,7 +170,7 @@ def checked(sql: Sql) -> Iterator[Stored]:
 
 
 def page(
-    sql: Sql,
+    sql: Connection,
     after: int,
     until: int,
     limit: int = PAGE,
@@ -202,20 +188,24 @@ def page(
     return list(islice(rows, limit))
 
 
-def _in_order(sql: Sql, after: int, until: int, step: int) -> Iterator[Logged]:
+def _in_order(sql: Connection, after: int, until: int, step: int) -> Iterator[Logged]:
     while after < until:
         if not (chained := chain.read(sql, after, min(after + step, until))):
             raise mapper.unreadable(f"The page after position {after}")
-        for each, found in zip(chained, _events_of(sql, chained), strict=True):
-            if found.event or not found.is_erased:
-                yield _logged(each.position, found.event)
+        events, keys = _events_of(sql, chained)
+        for position, token, _, _, _ in chained:
+            if (event := events[token].get(position)) or keys.get(token) != keyring.ERASED:
+                yield _logged(position, event)
         after, step = chained[-1].position, PAGE
 
 
-def _of_conversation(sql: Sql, token: int, after: int, until: int, step: int) -> Iterator[Logged]:
+def _of_conversation(
+    sql: Connection, token: int, after: int, until: int, step: int
+) -> Iterator[Logged]:
     while after < until:
         wanted, count, reached = list[pages.Header](), 0, until
-        for header in pages.following(sql, token, after, step):
+        headers = pages.scan(sql, [(token, after + 1, until)], lazy=True, limit=step)
+        for header in map(pages.Header._make, headers):
             if not (type(header.last) is type(header.events) is int and header.last > after):
                 raise mapper.unreadable(f"The page after position {after}")
             wanted.append(header)
@@ -223,11 +213,11 @@ def _of_conversation(sql: Sql, token: int, after: int, until: int, step: int) ->
             if count >= step or header.last >= until:
                 reached = min(header.last, until)
                 break
-        loaded, events = pages.load(sql, wanted), pages.Page()
-        for header in wanted:
-            if not loaded[header[:2]]:
+        events = pages.Page()
+        for header, held in zip(wanted, pages.load(sql, wanted), strict=True):
+            if not held:
                 raise mapper.unreadable(f"The page up to position {header.last}")
-            events |= loaded[header[:2]]
+            events |= held
         positions = [p for p in events if after < p <= reached]
         if len(positions) > step:
             reached = positions[step - 1]
@@ -236,7 +226,9 @@ def _of_conversation(sql: Sql, token: int, after: int, until: int, step: int) ->
         after, step = reached, min(2 * step, PAGE)
 
 
-def _require_entries(sql: Sql, token: int, after: int, until: int, events: pages.Page) -> None:
+def _require_entries(
+    sql: Connection, token: int, after: int, until: int, events: pages.Page
+) -> None:
     """Only a walk of the whole chain lists a conversation's events, but the views know most."""
     if entries := timeline.positions(sql, token, after, until, len(events) + 1):
         indexed = _positions(sql, aggregates.histories(entries, until))
@@ -244,7 +236,7 @@ def _require_entries(sql: Sql, token: int, after: int, until: int, events: pages
             raise mapper.unreadable(f"Position {position}")
 
 
-def require_indexed(sql: Sql, rows: Sequence[Logged]) -> None:
+def require_indexed(sql: Connection, rows: Sequence[Logged]) -> None:
     """A replay through the index cannot tell that an entry's last events are hidden from it."""
     if theirs := [r for r in rows if issubclass(EVENT_TYPES.get(r.topic, Event), EntryEvent)]:
         one_of_each = {row.id: row for row in theirs}.values()
@@ -254,7 +246,7 @@ def require_indexed(sql: Sql, rows: Sequence[Logged]) -> None:
             raise _bad_index(position)
 
 
-def _positions(sql: Sql, query: Query) -> set[int]:
+def _positions(sql: Connection, query: Query) -> set[int]:
     rows = sql.all(f"SELECT h.position FROM {query.tables} WHERE {query.where}", query.params)
     return {position for (position,) in rows}
 
@@ -263,11 +255,15 @@ def _bad_index(position: int) -> StoreCorrupt:
     return StoreCorrupt(f"The index of position {position} is damaged. Run `ebbstore rebuild`.")
 
 
-def pointed_at(sql: Sql, query: Query) -> pages.Pointed:
+def events_in(sql: Connection, spans: Sequence[pages.Span]) -> pages.Page:
+    return pages.events_in(_current(sql), spans)
+
+
+def pointed_at(sql: Connection, query: Query) -> pages.Pointed:
     return pages.pointed_at(_current(sql), query)
 
 
-def joined(sql: Sql, query: Query, convert: Callable[[Row], T]) -> list[T]:
+def joined(sql: Connection, query: Query, convert: Callable[[Row], T]) -> list[T]:
     """A view's rows, each followed by the id, version, topic and content of its events."""
     rows, columns, first = pointed_at(sql, query)
     found = []
@@ -280,7 +276,7 @@ def joined(sql: Sql, query: Query, convert: Callable[[Row], T]) -> list[T]:
     return found
 
 
-def _indexed(sql: Sql, query: Query) -> list[Logged]:
+def _indexed(sql: Connection, query: Query) -> list[Logged]:
     """The events that the index of aggregates points at, which must be those that it says."""
     rows, (events,), pointer = pointed_at(sql, query)
     found = []
@@ -292,7 +288,7 @@ def _indexed(sql: Sql, query: Query) -> list[Logged]:
 
 
 def history(
-    sql: Sql,
+    sql: Connection,
     id: str,
     after: int = -1,
     until: int = LARGEST,
@@ -303,45 +299,46 @@ def history(
     return _indexed(sql, aggregates.history(id, after, until, limit, order))
 
 
-def histories(sql: Sql, entries: Sequence[int], until: int = LARGEST) -> list[Logged]:
+def histories(sql: Connection, entries: Sequence[int], until: int = LARGEST) -> list[Logged]:
     """In order, the events up to `until` of the aggregates that begin at these positions."""
     return _indexed(sql, aggregates.histories(entries, until))
 
 
-def firsts(sql: Sql, ids: Sequence[str]) -> list[Logged]:
+def firsts(sql: Connection, ids: Sequence[str]) -> list[Logged]:
     """The first events of those of these aggregates that exist."""
     return _indexed(sql, aggregates.firsts(ids)) if ids else []
 
 
-def lasts(sql: Sql, entries: Sequence[int]) -> list[Logged]:
+def lasts(sql: Connection, entries: Sequence[int]) -> list[Logged]:
     """The last events of the aggregates that begin here, each of which has more than one."""
     return _indexed(sql, aggregates.lasts(entries))
 
 
-def at(sql: Sql, position: int) -> Logged | None:
+def at(sql: Connection, position: int) -> Logged | None:
     """An aggregate's first event, unless it was erased."""
     return next(iter(histories(sql, [position], position)), None)
 
 
-def copy(sql: Sql, out: Sql) -> Iterator[int]:
+def copy(sql: Connection, out: Connection) -> Iterator[int]:
     """Yields how far it has come."""
     keyring.copy(sql, out)
+    out.keyring.unlock(out)
     last = last_position(sql)  # with the erased events, which have no page
     yield from (done for done in accumulate(pages.copy(sql, out), initial=0) if done < last)
     chain.copy(sql, out)
     yield last
 
 
-def spans(sql: Sql, token: int, until: int, size: int) -> Iterator[tuple[int, int]]:
+def spans(sql: Connection, token: int, until: int, size: int) -> Iterator[tuple[int, int]]:
     """Bounds that cut a conversation, up to `until`, into runs of about `size` bytes of events."""
     cuts = [cut for cut in pages.cuts(_current(sql), token, size)[:-1] if 0 < cut < until]
     return pairwise([0, *cuts, until])
 
 
-def size(sql: Sql) -> int:
+def size(sql: Connection) -> int:
     return max(chain.size(sql) - pages.freed(sql), 0)
 
 
-def count(sql: Sql, token: int | None = None) -> int:
+def count(sql: Connection, token: int | None = None) -> int:
     """The events that can be read, of one conversation or of all."""
     return pages.count(_current(sql), token)

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from functools import cache
 from hashlib import sha256
-from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, TypedDict, cast, get_args, get_origin, get_type_hints
 
+import msgspec
 import orjson
 from eventsourcing import persistence
 from eventsourcing.persistence import StoredEvent
@@ -27,7 +28,7 @@ from ebbstore.domain.text import from_json, to_bytes, to_text, well_formed
 _MODULES = conversation_events, message, output, stream_events, submission_events
 Fields = dict[str, Any]
 _Converters = list[tuple[str, Callable[[Any], Any]]]
-UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, OverflowError)
+UNREADABLE = ValueError, KeyError, TypeError, AttributeError, OverflowError, msgspec.DecodeError
 _parse_time = datetime.fromisoformat
 
 
@@ -75,32 +76,96 @@ def _encode(event: Event) -> bytes:
     return orjson.dumps(header, option=orjson.OPT_APPEND_NEWLINE) + body
 
 
-def fields_of(topic: str, content: bytes, *, with_meta: bool = True) -> Fields:
-    """The one decoder: plain JSON in the class's present version. Raises one of UNREADABLE."""
+def fields_of(topic: str, content: bytes) -> Fields:
+    """An event as plain JSON, in its class's present version. Raises one of UNREADABLE."""
     line, _, body = content.partition(b"\n")
     fields: Fields = orjson.loads(line)
     if fields.pop("salt", None):  # of format 1
         fields.pop("mask", None)
     if "copied" in fields and "at" not in fields:
         fields["at"] = fields["timestamp"]
-    if ref := fields.get("ref"):
-        if "size" not in ref:
-            ref["size"], ref["sha256"] = len(body), sha256(body).hexdigest()
-            ref["xxh3"] = xxh3_64_hexdigest(body)
-        try:
-            ref["preview"] = body.decode()
-        except UnicodeDecodeError:  # a small text with lone surrogates, which no preview has
-            fields["exact"] = to_text(body)
-            ref["preview"] = well_formed(fields["exact"])
-    if with_meta and "meta" in fields:
-        fields["meta"] = from_json(fields["meta"].encode())
-    event_type, version = EVENT_TYPES[topic], fields.pop("class_version", 1)
+    if (ref := fields.get("ref")) and (exact := _complete(ref, body)):
+        fields["exact"] = exact
+    if "meta" in fields:
+        fields["meta"] = from_json(fields["meta"])
+    _upcast(EVENT_TYPES[topic], fields)
+    return fields
+
+
+def _complete(ref: Fields, body: bytes) -> str | None:
+    """Give a ref what the event's body says. Returns a small text that has lone surrogates."""
+    if "size" not in ref:
+        ref["size"], ref["sha256"] = len(body), sha256(body).hexdigest()
+        ref["xxh3"] = xxh3_64_hexdigest(body)
+    try:
+        ref["preview"] = body.decode()
+    except UnicodeDecodeError:
+        ref["preview"] = well_formed(exact := to_text(body))
+        return exact
+    return None
+
+
+def _upcast(event_type: type[Event], fields: Fields) -> None:
+    version = fields.pop("class_version", 1)
     if version > event_type.class_version:
-        raise UnsupportedFormat(f"The log has a newer version of {topic}. Upgrade ebbstore.")
+        raise UnsupportedFormat(
+            f"The log has a newer version of {event_type.TOPIC}. Upgrade ebbstore."
+        )
     while version < event_type.class_version:
         getattr(event_type, f"upcast_v{version}_v{version + 1}")(fields)
         version += 1
-    return fields
+
+
+class _StoredRef(TypedDict, total=False):
+    id: str
+    kind: str
+    size: int
+    sha256: str
+    xxh3: str
+    media_type: str
+    truncated: bool
+    name: str | None
+    expires_at: datetime | None
+
+
+class Summary(msgspec.Struct, gc=False):
+    """What a timeline shows of an event. `text` is its value, if the event holds all of that."""
+
+    conversation: str
+    entry: int
+    timestamp: datetime
+    at: datetime | None = None
+    role: str | None = None
+    tool: str | None = None
+    meta: str | None = None
+    submission: str | None = None
+    attempt: int | None = None
+    purpose: str | None = None
+    ref: _StoredRef | None = None
+    class_version: int = 1
+    id: str = ""
+    kind: str | None = None
+    text: str | None = None
+
+
+_summarise = msgspec.json.Decoder(Summary).decode
+_TYPES = {
+    topic.encode(): (each, getattr(each, "KIND", None)) for topic, each in EVENT_TYPES.items()
+}
+
+
+def summary(event: bytes) -> Summary:
+    """Several times faster than `decode`, as it skips most fields. Raises one of UNREADABLE."""
+    name, line, body = event.split(b"\n", 2)
+    id, _, topic = name.split(b" ")
+    event_type, kind = _TYPES[topic]
+    if event_type.class_version > 1 or (found := _summarise(line)).class_version > 1:
+        _upcast(event_type, fields := orjson.loads(line))
+        found = msgspec.convert(fields, Summary)
+    found.id, found.kind = id.decode(), kind
+    if ref := cast("Fields | None", found.ref):
+        found.text = _complete(ref, body) or (None if ref["truncated"] else ref["preview"])
+    return found
 
 
 def decode(id: str, version: int, topic: str, content: bytes) -> Event:

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.database import settings
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.database.keyring import PUBLIC
 from ebbstore.infrastructure.eventlog import chain, pages
-from ebbstore.projections.view import Row, Sql, marks
+from ebbstore.projections.view import Row, marks
 
 # No merge spans two of these. So what a replay in the log's order must keep unpacked fits into the
 # cache, however many conversations take turns, while their events average under a kilobyte.
@@ -33,7 +34,7 @@ class _Merged(NamedTuple):
     new: Row
 
 
-class Step(NamedTuple):
+class Plan(NamedTuple):
     """It moves the mark, up to which no page is left to merge, from `after` to `reached`."""
 
     merged: list[_Merged]
@@ -42,19 +43,19 @@ class Step(NamedTuple):
     is_last: bool
 
 
-def _progress(sql: Sql) -> tuple[int, int]:
+def _progress(sql: Connection) -> tuple[int, int]:
     """The mark and the end of the log. A damaged mark starts the work over."""
     stored, end = str(settings.read(sql).get("merged")), chain.end(sql).position
     return int(stored) if stored.isdecimal() and int(stored) <= end else 0, end
 
 
-def backlog(sql: Sql) -> int:
+def backlog(sql: Connection) -> int:
     """How many events have been written since merging last caught up."""
     mark, end = _progress(sql)
     return end - mark
 
 
-def prepare(sql: Sql) -> Step | None:
+def prepare(sql: Connection) -> Plan | None:
     after, end = _progress(sql)
     if after == end:
         return None
@@ -67,30 +68,33 @@ def prepare(sql: Sql) -> Step | None:
         if room > 0:
             chosen.append([small.header for small in group])
             room -= sum(small.size + 256 for small in group)
-    loaded = pages.load(sql, [header for group in chosen for header in group])
+    headers = [header for group in chosen for header in group]
+    loaded = dict(zip([header.last for header in headers], pages.load(sql, headers), strict=True))
     merged = [each for group in chosen for each in _merge(sql, group, loaded)]
     # A step that met nothing but damage moves on too.
     reached = after if merged and len(chosen) < len(groups) else until
-    return Step(merged, after, reached, reached == end)
+    return Plan(merged, after, reached, reached == end)
 
 
-def _merge(sql: Sql, group: list[pages.Header], loaded: pages.Loaded) -> list[_Merged]:
+def _merge(
+    sql: Connection, group: list[pages.Header], loaded: dict[int, pages.Page]
+) -> list[_Merged]:
     """A damaged page stays as it is, for verify to find, and those on either side are merged."""
     token, cipher, merged = group[0].token, PUBLIC, []
     with suppress(StoreCorrupt):
         cipher = sql.keyring.cipher(sql, token, group[0].wrapped)
     # The cache may still have the pages of a key that is lost.
-    for is_sound, run in groupby(group, lambda h: cipher is not PUBLIC and bool(loaded[h[:2]])):
+    for is_sound, run in groupby(group, lambda h: cipher is not PUBLIC and bool(loaded[h.last])):
         old = list(run)
         if not is_sound:
             logger.error("The log is damaged at position %s. Run `ebbstore verify`.", old[0].last)
         elif len(old) > 1:
-            events = {p: event for header in old for p, event in loaded[header[:2]].items()}
+            events = {p: event for header in old for p, event in loaded[header.last].items()}
             merged.append(_Merged(old, pages.pack(cipher, token, events, thorough=True)))
     return merged
 
 
-def _groups(sql: Sql, tokens: list[int], start: int, after: int) -> list[list[_Small]]:
+def _groups(sql: Connection, tokens: list[int], start: int, after: int) -> list[list[_Small]]:
     """Runs of pages that fit into one, from a conversation's last old page to the epoch's end."""
     query = (
         "SELECT k.token, last_position, event_count, nonce, NULL, wrapped, size"
@@ -113,7 +117,7 @@ def _groups(sql: Sql, tokens: list[int], start: int, after: int) -> list[list[_S
     return [group for group in groups if len(group) > 1]
 
 
-def apply(sql: Sql, step: Step) -> bool:
+def apply(sql: Connection, step: Plan) -> bool:
     """False if it changed nothing, as when another process came first."""
     if _progress(sql)[0] != step.after:
         return False
@@ -124,7 +128,7 @@ def apply(sql: Sql, step: Step) -> bool:
     return bool(unchanged) or step.reached > step.after
 
 
-def _unchanged(sql: Sql, merged: list[_Merged]) -> list[_Merged]:
+def _unchanged(sql: Connection, merged: list[_Merged]) -> list[_Merged]:
     tokens = list({old[0].token for old, _ in merged})
     lasts = [header.last for old, _ in merged for header in old]
     query = (

@@ -1,11 +1,11 @@
-"""The pages table: runs of one conversation's events, compressed and sealed with its key."""
+"""The pages table: runs of one conversation's events, compressed and encrypted with its key."""
 
 import re
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from importlib.resources import files
-from itertools import accumulate, pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple, TypeAlias
 
 import zstandard
@@ -14,25 +14,25 @@ from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.infrastructure.database import tables
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.database.keyring import ERASED, PUBLIC, Cipher, Keyring
-from ebbstore.infrastructure.encryption import NONCE_BYTES, decrypt, encrypt
-from ebbstore.projections.view import Query, Row, Sql, marks, scalar, slices
+from ebbstore.infrastructure.encryption import NONCE_BYTES, UNDECRYPTABLE, encrypt
+from ebbstore.projections.view import Query, Row, marks, scalar, slices
 
 PAGE_BYTES = 128 * 1024  # before compression
 _SEPARATOR = b"\xff"  # never part of UTF-8
 _SMALL_BYTES = 1024  # a page up to this size comes with the row that points at it
 _FETCHED = 512
+_GAP = 64  # positions that a scan reads through, rather than seek past
 _ERASURE = re.compile(rf"\w+ 1 {re.escape(ConversationErased.TOPIC)}\n".encode())
 _EVENT_OVERHEAD = 120  # in memory
 # The names of the fields, so that a page of one event need not spell them. Part of the format.
 DICTIONARY = (files(__package__) / "dictionary.txt").read_bytes()
-# An erasure's page lies apart. Among deleted ones it would keep a page of PostgreSQL's index.
-_FILED_UNDER = "CASE WHEN k.wrapped = ? THEN -k.token ELSE k.token END"
 
 Page: TypeAlias = dict[int, bytes]
 """Events by position, in order. Each is a line with its id, version and topic, and its content."""
-Loaded: TypeAlias = dict[Row, Page]
-"""Pages by the first two fields of their headers."""
+Span: TypeAlias = tuple[int, int, int]
+"""A conversation's token, and the first and the last of a run of positions."""
 Pointed: TypeAlias = tuple[list[Row], list[list[bytes | None]], int]
 """A view's rows, each pointer's event for each row, and the index of a row's first pointer."""
 
@@ -49,7 +49,7 @@ _contexts = _Contexts()
 
 
 class Header(NamedTuple):
-    """A page's row. `data` is None unless it is small, and `wrapped` is its conversation's key."""
+    """A page's row. `data` may be None if it is large, and `wrapped` is its conversation's key."""
 
     token: int
     last: int
@@ -59,13 +59,13 @@ class Header(NamedTuple):
     wrapped: bytes
 
 
-def _columns(page: str) -> str:
+def _columns(page: str, *, lazy: bool = True) -> str:
     small = f"CASE WHEN length({page}.data) <= {_SMALL_BYTES} THEN {page}.data END"
-    return f"{page}.last_position, {page}.event_count, {page}.nonce, {small}"
+    return f"{page}.last_position, {page}.event_count, {page}.nonce, {small if lazy else 'data'}"
 
 
 def _place(token: int, last: int, count: int) -> bytes:
-    return f"{token} {last} {count}".encode()
+    return b"%d %d %d" % (token, last, count)
 
 
 def split(events: Page) -> Iterator[Page]:
@@ -85,68 +85,69 @@ def pack(cipher: Cipher, token: int, page: Page, *, thorough: bool = False) -> R
     steps = " ".join([str(b - a) for a, b in pairwise([token, *positions])])
     plain = _SEPARATOR.join([steps.encode(), *page.values()])
     compressed = (_contexts.thorough if thorough else _contexts.quick).compress(plain)
-    sealed = encrypt(cipher.pages, compressed, _place(token, positions[-1], len(page)))
+    encrypted = encrypt(cipher.pages, compressed, _place(token, positions[-1], len(page)))
+    # An erasure's page lies apart. Among deleted ones it would keep a page of PostgreSQL's index.
     filed_under = -token if cipher is PUBLIC else token
     about = filed_under, positions[-1], len(page), len(plain)
-    return *about, sealed[:NONCE_BYTES], sealed[NONCE_BYTES:]
+    return *about, encrypted[:NONCE_BYTES], encrypted[NONCE_BYTES:]
 
 
-def insert(sql: Sql, row: Row, page: Page | None = None) -> None:
+def insert(sql: Connection, row: Row, page: Page | None = None) -> None:
     """With `page`, the next read of it needs no decrypting."""
     sql.run("INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?)", row)
     if page:
-        token, last, count, size, nonce, _ = row
-        _remember(sql, (abs(token), last, count, nonce), page, size)
+        _remember(sql, row[1], row[4], page, row[3])
 
 
-def _remember(sql: Sql, key: Row, page: Page, size: int) -> None:
+def _remember(sql: Connection, last: int, nonce: bytes, page: Page, size: int) -> None:
     # With its nonce, since all else about a page may repeat after a rollback or a restore.
-    sql.keyring.cache.put(key, page, size + _EVENT_OVERHEAD * (len(page) + 2))
+    sql.keyring.caches.pages.put((last, nonce), page, size + _EVENT_OVERHEAD * (len(page) + 2))
 
 
-def _unpack(sql: Sql, header: Header, data: bytes) -> Page:
-    token, last, count, nonce, _, wrapped = header
-    try:
-        cipher: Cipher = sql.keyring.cipher(sql, token, wrapped)
-    except StoreCorrupt:
-        return {}
-    compressed = decrypt(cipher.pages, data, _place(token, last, count), nonce or b"")
-    if compressed is None:
-        return {}
-    try:
-        plain = _contexts.decompressor.decompress(compressed)
-        steps, *events = plain.split(_SEPARATOR)
-        _, *positions = accumulate(map(int, steps.split()), initial=token)
-        page = dict(zip(positions, events, strict=True))
-    except (zstandard.ZstdError, ValueError):
-        return {}
-    # Anyone can zero a key and seal a page under the public one, so that passes for no content.
-    if cipher is PUBLIC and not (len(events) == 1 and _ERASURE.match(events[0])):
-        return {}
-    if len(page) != count or positions[-1:] != [last]:
-        return {}
-    _remember(sql, header[:4], page, len(plain))
+def load(sql: Connection, headers: Sequence[Row]) -> list[Page]:
+    """Each header's page. A damaged one is empty, so that it fails only those who need it."""
+    found = sql.keyring.caches.pages.get_each([(row[1], row[3]) for row in headers])
+    large = [row for row, page in zip(headers, found, strict=True) if not (page or row[4])]
+    fetched: dict[Row, bytes] = {}
+    for some in slices(large, _FETCHED):
+        fetched |= _fetch(sql, some)
+    ciphers: dict[int, Cipher] = {}
+    decompress = _contexts.decompressor.decompress
+
+    def unpack(token: int, last: int, count: int, nonce: bytes, data: bytes, key: bytes) -> Page:
+        try:
+            if token not in ciphers:
+                ciphers[token] = sql.keyring.cipher(sql, token, key)
+            cipher, place = ciphers[token], _place(token, last, count)
+            plain = decompress(cipher.pages.decrypt(nonce, data or fetched[token, last], place))
+            page = _events(token, plain)
+        except (StoreCorrupt, KeyError, zstandard.ZstdError, *UNDECRYPTABLE):
+            return {}
+        # Anyone can zero a key and encrypt under the public one, so that passes for no content.
+        if cipher is PUBLIC and not (count == 1 and _ERASURE.match(page.get(last, b""))):
+            return {}
+        if len(page) != count or last not in page:
+            return {}
+        if count > 1:  # or else keeping it would cost as much as unpacking it again
+            _remember(sql, last, nonce, page, len(plain))
+        return page
+
+    return [page or unpack(*row) for row, page in zip(headers, found, strict=True)]
+
+
+def _events(position: int, plain: bytes) -> Page:
+    """With `find`, which is many times faster than `split` over long events."""
+    page, find = {}, plain.find
+    end = find(_SEPARATOR)
+    *steps, last = plain[:end].split()
+    for step in steps:
+        position += int(step)
+        page[position] = plain[end + 1 : (end := find(_SEPARATOR, end + 1))]
+    page[position + int(last)] = plain[end + 1 :]
     return page
 
 
-def load(sql: Sql, headers: Iterable[Header]) -> Loaded:
-    """A damaged page is empty, so that it fails only those who want one of its events."""
-    found: Loaded = {}
-    large: list[Header] = []
-    for header in headers:
-        page = sql.keyring.cache.get(header[:4])
-        if page is None and header.data is not None:
-            page = _unpack(sql, header, header.data)
-        elif page is None:
-            large.append(header)
-        found[header[:2]] = page or {}
-    for some in slices(large, _FETCHED):
-        stored = _fetch(sql, some)
-        found |= {h[:2]: _unpack(sql, h, stored[h[:2]]) for h in some if h[:2] in stored}
-    return found
-
-
-def _fetch(sql: Sql, headers: list[Header]) -> dict[Row, bytes]:
+def _fetch(sql: Connection, headers: list[Row]) -> dict[Row, bytes]:
     wanted = ",".join(["(CAST(? AS BIGINT), CAST(? AS BIGINT))"] * len(headers))
     query = (
         f"SELECT token, last_position, data FROM (VALUES {wanted}) w CROSS JOIN pages"
@@ -156,19 +157,18 @@ def _fetch(sql: Sql, headers: list[Header]) -> dict[Row, bytes]:
     return {row[:2]: row[2] for row in rows}
 
 
-def pointed_at(sql: Sql, query: Query) -> Pointed:
+def pointed_at(sql: Connection, query: Query) -> Pointed:
     rows, count = sql.all(_join(*query[:-1]), query.params), len(query.pointers)
     token = -2 - 4 * count  # the key follows, and then four columns for each pointer's page
     nonces = range(token + 4, 0, 4)
     # Most rows share their page with others, and its nonce alone tells it from the rest.
     headers = {
-        nonce: tuple.__new__(Header, (row[token], *row[at - 2 : at + 2 or None], row[token + 1]))
+        nonce: (row[token], *row[at - 2 : at + 2 or None], row[token + 1])
         for at in nonces
         for nonce, row in {row[at]: row for row in rows}.items()
         if nonce
     }
-    loaded = load(sql, headers.values())
-    pages = {nonce: loaded[header[:2]] for nonce, header in headers.items()}
+    pages = dict(zip(headers, load(sql, list(headers.values())), strict=True))
     events = [
         [pages[row[at]].get(row[pointer]) if row[at] else None for row in rows]
         for pointer, at in enumerate(nonces, token - count)
@@ -196,26 +196,53 @@ def _holding(token: str, position: str) -> str:
     )
 
 
-def between(sql: Sql, tokens: Sequence[int], after: int, until: int) -> list[Header]:
-    """These conversations' pages that end after `after`, up to the first that reaches `until`."""
-    query = (
-        f"SELECT k.token, {_columns('p')}, k.wrapped FROM secrets k CROSS JOIN pages p"
-        f" WHERE k.token IN ({marks(tokens)}) AND p.token = {_FILED_UNDER} AND p.last_position > ?"
-        f" AND p.last_position <= COALESCE({_holding('k.token', '?')}, {LARGEST}) ORDER BY 1, 2"
+def scan(
+    sql: Connection, spans: Sequence[Span], *, lazy: bool = False, limit: int = LARGEST
+) -> list[Row]:
+    """The headers of the pages that hold these spans, each once. A token's spans must be in order.
+
+    With `lazy`, a large page is left for `load` to fetch, unless that finds it in the cache.
+    """
+    found: list[Row] = []
+    covered = [
+        (*span, before[2] if before[0] == span[0] else 0)
+        for before, span in pairwise([(-1, 0, 0), *spans])
+    ]
+    for some in slices(covered, _FETCHED):
+        found += sql.all(_scan(len(some), lazy), [*chain.from_iterable(some), ERASED, limit])
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _scan(spans: int, lazy: bool) -> str:
+    wanted = ",".join([f"({', '.join(['CAST(? AS BIGINT)'] * 4)})"] * spans)
+    end, covered = _holding("w.column1", "w.column3"), _holding("w.column1", "w.column4")
+    return (
+        f"SELECT w.column1, {_columns('p', lazy=lazy)}, k.wrapped FROM (VALUES {wanted}) w"
+        " LEFT JOIN secrets k ON k.token = w.column1 CROSS JOIN pages p"
+        " WHERE p.token = CASE WHEN k.wrapped = ? THEN -w.column1 ELSE w.column1 END"
+        f" AND p.last_position BETWEEN w.column2 AND COALESCE({end}, {LARGEST})"
+        f" AND (w.column4 = 0 OR p.last_position > {covered})"
+        f"{' ORDER BY p.last_position' if spans == 1 else ''} LIMIT ?"
     )
-    return sql.map(Header._make, query, (*tokens, ERASED, after, until))
 
 
-def following(sql: Sql, token: int, after: int, limit: int) -> list[Header]:
-    query = (
-        f"SELECT abs(token), {_columns('p')}, {Keyring.wrapped_of('?')}"
-        f" FROM pages p WHERE token = COALESCE((SELECT {_FILED_UNDER} FROM secrets k"
-        " WHERE k.token = ?), ?) AND last_position > ? ORDER BY last_position LIMIT ?"
-    )
-    return sql.map(Header._make, query, (token, ERASED, token, token, after, limit))
+def events_in(sql: Connection, spans: Sequence[Span]) -> Page:
+    """The events of these spans that can be read, and their neighbours on the same pages."""
+    events: Page = {}
+    for page in load(sql, scan(sql, spans)):
+        events |= page
+    return events
 
 
-def cuts(sql: Sql, token: int, size: int) -> list[int]:
+def spans_of(token: int, positions: list[int]) -> list[Span]:
+    """Runs that cover these positions, and few others. They must be in order."""
+    gaps = [gap for gap in pairwise(positions) if gap[1] - gap[0] > _GAP]
+    edges = [positions[0], *chain.from_iterable(gaps), positions[-1]]
+    return [(token, *run) for run in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def cuts(sql: Connection, token: int, size: int) -> list[int]:
     """The positions that end a conversation's runs of about `size` bytes."""
     query = (
         "SELECT max(last_position) FROM (SELECT last_position,"
@@ -225,21 +252,21 @@ def cuts(sql: Sql, token: int, size: int) -> list[int]:
     return [position for (position,) in sql.all(query, (size, token))]
 
 
-def ends(sql: Sql, tokens: list[int]) -> dict[int, int | None]:
+def ends(sql: Connection, tokens: list[int]) -> dict[int, int | None]:
     """Each conversation's last position, or None once it is erased."""
     last = "SELECT max(last_position) FROM pages p WHERE p.token = k.token"
     query = f"SELECT token, ({last}) FROM secrets k WHERE token IN ({marks(tokens)})"
     return dict(sql.all(query, tokens))
 
 
-def count(sql: Sql, token: int | None = None) -> int:
+def count(sql: Connection, token: int | None = None) -> int:
     """The events of one conversation, or of all."""
     where, params = ("", ()) if token is None else (" WHERE token = ?", (token,))
     return int(scalar(sql, f"SELECT sum(event_count) FROM pages{where}", params) or 0)
 
 
 def delete(
-    sql: Sql, token: int, first: int = 0, last: int = LARGEST, new: Row | None = None
+    sql: Connection, token: int, first: int = 0, last: int = LARGEST, new: Row | None = None
 ) -> None:
     """`new` takes their place."""
     rows = "FROM pages WHERE token = ? AND last_position BETWEEN ? AND ?"
@@ -253,11 +280,11 @@ def delete(
         insert(sql, new)
 
 
-def freed(sql: Sql) -> int:
+def freed(sql: Connection) -> int:
     return found if type(found := scalar(sql, "SELECT bytes FROM freed")) is int else 0
 
 
-def copy(sql: Sql, out: Sql) -> Iterator[int]:
+def copy(sql: Connection, out: Connection) -> Iterator[int]:
     """Yields how many events each step copied."""
     out.run("UPDATE freed SET bytes = ?", (freed(sql),))
     for rows in tables.copy(sql, out, "pages", ("token", "last_position"), 16):

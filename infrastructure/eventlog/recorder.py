@@ -20,18 +20,18 @@ from ebbstore import projections
 from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.entry import EntryAdded
 from ebbstore.domain.event import EVENT_TYPES, Event
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.infrastructure.eventlog.head import Head
 from ebbstore.infrastructure.eventlog.mapper import MAPPER, MappedEvent, Mapper
 from ebbstore.infrastructure.eventlog.tail import Read, Source, Subscription, Tail
 from ebbstore.projections import aggregates
-from ebbstore.projections.view import Sql
 
 
 class Appending(Protocol):
     """The open transaction, which `Application.save` hands on as `transaction=`."""
 
-    sql: Sql
+    sql: Connection
 
     @property
     def head(self) -> Head: ...

@@ -7,13 +7,13 @@ from typing import Any, Protocol, TypeAlias
 from eventsourcing import persistence
 from eventsourcing.persistence import ApplicationRecorder, Notification
 
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.database.watcher import Watcher
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.infrastructure.eventlog.chain import Place
 from ebbstore.infrastructure.threads.signal import Signal, finish
-from ebbstore.projections.view import Sql
 
-Read: TypeAlias = Callable[[Callable[[Sql], Any]], Any]
+Read: TypeAlias = Callable[[Callable[[Connection], Any]], Any]
 _SEARCHED = 4096  # positions in one snapshot, however few have the topics
 
 
@@ -25,7 +25,9 @@ class Source(Protocol):
 class Tail:
     """A reader's place in a growing log. It holds no transaction between pages."""
 
-    def __init__(self, source: Source, start: Callable[[Sql], int], topics: Sequence[str]) -> None:
+    def __init__(
+        self, source: Source, start: Callable[[Connection], int], topics: Sequence[str]
+    ) -> None:
         self.place: Place | None = None  # until the first page is taken
         self.caught_up = 0  # every event up to here was given, and the next asked for
         self._stopped = False
@@ -58,7 +60,7 @@ class Tail:
         self._stopped = True
         self._grown.fire()
 
-    def _page(self, sql: Sql) -> tuple[list[log.Logged], Place, bool]:
+    def _page(self, sql: Connection) -> tuple[list[log.Logged], Place, bool]:
         if (end := log.end(sql)) == self.place:
             return [], end, True
         after = self.place.position if self.place else self._start(sql)
@@ -72,7 +74,7 @@ class Tail:
         return rows, place, place is end
 
 
-def last_link(sql: Sql, subjects: list[int]) -> dict[int, bytes]:
+def last_link(sql: Connection, subjects: list[int]) -> dict[int, bytes]:
     return {0: log.end(sql).link}
 
 
@@ -95,7 +97,7 @@ class Subscription(persistence.Subscription[ApplicationRecorder]):
         super().stop()
         self.tail.stop()
 
-    async def _reading(self, work: Callable[[Sql], Any]) -> Any:
+    async def _reading(self, work: Callable[[Connection], Any]) -> Any:
         return self._read(work)
 
 

@@ -1,4 +1,4 @@
-"""Seals the chunks of a format 1 store, whose first bytes were masked."""
+"""Encrypts the chunks of a format 1 store, whose first bytes were masked."""
 
 from collections.abc import Callable, Iterator
 from hashlib import shake_128
@@ -8,13 +8,13 @@ import xxhash
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.database import tables
-from ebbstore.projections.view import Sql
+from ebbstore.infrastructure.database.interface import Connection
 
 _MASKED_BYTES = 2048
 
 
 def carry_over(
-    sql: Sql, stream_at: Callable[[int], tuple[StreamStarted, str] | None]
+    sql: Connection, stream_at: Callable[[int], tuple[StreamStarted, str] | None]
 ) -> Iterator[int]:
     """`stream_at` gives a stream with its mask. Yields how many segments each step did."""
     for page in tables.pages(sql, "old_segments", ("stream", "next_seq"), 16):
@@ -23,11 +23,13 @@ def carry_over(
         for entry, next_seq, written_at, size, checksum, data in page:
             if found := streams[entry]:
                 stream, mask = found
-                seed, sealed = (entry << 32 ^ next_seq) % 2**64, b""  # damage stays damage
+                seed, encrypted = (entry << 32 ^ next_seq) % 2**64, b""  # damage stays damage
                 if type(data) is bytes and xxhash.xxh3_64_digest(data, seed) == checksum:
                     cipher = segments.cipher_of(sql, stream, keys[entry][-1])
-                    sealed = segments.seal(cipher, next_seq, _unmask(mask, next_seq, data))
-                segments.insert(sql, [(entry, next_seq, written_at, size, sealed)])
+                    encrypted = segments.encrypt_segment(
+                        cipher, next_seq, _unmask(mask, next_seq, data)
+                    )
+                segments.insert(sql, [(entry, next_seq, written_at, size, encrypted)])
         yield len(page)
 
 

@@ -6,19 +6,20 @@ from hashlib import sha256
 from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.infrastructure.database import tables
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import chain
 from ebbstore.infrastructure.eventlog.head import Head
-from ebbstore.projections.view import Sql, scalar
+from ebbstore.projections.view import scalar
 
 
-def salt(sql: Sql) -> bytes:
+def salt(sql: Connection) -> bytes:
     try:
         return bytes.fromhex(scalar(sql, "SELECT value FROM old_settings WHERE name = 'salt'"))
     except (TypeError, ValueError):
         raise StoreCorrupt("The store's settings are damaged. Restore a backup.") from None
 
 
-def carry_over(sql: Sql) -> Iterator[tuple[int, int]]:
+def carry_over(sql: Connection) -> Iterator[tuple[int, int]]:
     """Yields how many events are done, and how many there are."""
     total = scalar(sql, "SELECT max(position) FROM old_events")
     for rows in tables.pages(sql, "old_events", ("position",), 40 * chain.RUN):
@@ -27,7 +28,7 @@ def carry_over(sql: Sql) -> Iterator[tuple[int, int]]:
             erased = bool(blank) or topic == ConversationErased.TOPIC
             if erased and token == position:
                 head.erase(token)
-            # Sealing would pass damage off as sound.
+            # Encrypting would pass damage off as sound.
             sound = blank or (type(content) is bytes and sha256(content).digest() == digest)
             if not sound or position != head.position + 1 or erased != head.is_erased(token):
                 raise _damaged(position)

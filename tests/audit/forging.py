@@ -8,7 +8,7 @@ from ebbstore.infrastructure.eventlog.head import digest
 def _write(store, work):
     transactions = store._inner._engine.transactions
     transactions.database.write(work)
-    transactions.database.keyring.cache.clear()
+    transactions.database.keyring.caches.clear()
 
 
 def _cipher(sql, token):

@@ -173,7 +173,8 @@ def test_the_long_calls_show_progress_that_rises_to_its_total(store, target):
 
 @pytest.mark.sqlite_only
 def test_the_long_calls_hold_neither_the_log_nor_a_large_value(store, target, monkeypatch):
-    monkeypatch.setattr(cache, "_HALF_BYTES", 2**17)  # its own bound is larger than this log
+    store._inner._engine.database.keyring.caches.pages.size = 2**18
+    store._inner._engine.database.keyring.caches.clear()  # its own bound is larger than this log
     store.outputs.record("chat", os.urandom(22 * 2**20), tool="read")
     with store.batch():
         for _ in range(1500):

@@ -301,8 +301,7 @@ def test_the_scheduler_merges_with_nothing_due(open_store, url, clock, monkeypat
 def test_a_replay_of_many_interleaved_conversations_unpacks_each_page_once(url, monkeypatch):
     # At a sixteenth of the scale: 1,024 conversations, with a history far larger than the cache.
     monkeypatch.setattr(merging, "_EPOCH", merging._EPOCH // 16)
-    half = "ebbstore.infrastructure.caches._HALF_BYTES"
-    monkeypatch.setattr(half, caches._HALF_BYTES // 16)
+    monkeypatch.setattr(caches, "PAGES_BYTES", caches.PAGES_BYTES // 16)
     with Store(url, scheduler=False) as store:
         talk(store, [f"chat {n}" for n in range(64)], 64, lambda _: noise(300))
         drain(store)

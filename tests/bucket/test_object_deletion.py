@@ -1,4 +1,4 @@
-"""Expiry and erasure delete objects, and retry until they have."""
+"""Tick and erasure delete objects, and retry until they have."""
 
 import os
 from datetime import timedelta

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 
 from ebbstore import NotFound, Store
+from ebbstore.infrastructure import caches
 from tests.support import noise
 
 BIG = noise(50_000)
@@ -158,8 +159,9 @@ def test_a_restored_database_shows(store, url, read, tmp_path, grown):
 
 
 @pytest.mark.sqlite_only
-def test_the_cache_is_bounded(store, monkeypatch):
-    monkeypatch.setattr(mapping, "_CACHE_BYTES", 3 * len(BIG))
+def test_the_cache_is_bounded_and_keeps_the_start_of_a_long_history(open_store, monkeypatch):
+    monkeypatch.setattr(caches, "HISTORIES_BYTES", 5 * (len(BIG) + 2048) // 2)
+    store = open_store()
     for name in ("a", "b", "c", "large", "large"):
         store.messages.append(name, "user", BIG)
 
@@ -170,7 +172,7 @@ def test_the_cache_is_bounded(store, monkeypatch):
         return seen.count
 
     seen = Seen()
-    assert [cost("a", "b", "a"), cost("c", "a"), cost("b"), cost("large", "large")] == [2, 1, 1, 4]
+    assert [cost("a", "b", "a"), cost("c", "a"), cost("b"), cost("large", "large")] == [2, 1, 1, 3]
 
 
 def test_fetch_gives_hidden_entries_and_only_the_chosen_sidecars(store):

@@ -26,6 +26,7 @@ from ebbstore import (
     ValueExpired,
     WrongKey,
 )
+from ebbstore.infrastructure.blobs.bucket import interface
 from tests.erasure.search import contents
 from tests.formats import scene
 from tests.formats.conftest import Old, OldError
@@ -269,7 +270,7 @@ def test_a_server_that_runs_out_of_disk_keeps_format_1(stopped, open_store, url)
 def test_objects_are_sealed_when_a_bucket_that_was_down_returns(
     stopped, open_store, values, tmp_path, plain, scheduler, monkeypatch
 ):
-    monkeypatch.setattr(seam, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(interface, "RETRY_SECONDS", 0)
     with open_store(values=values):
         pass
     sql(stopped.url, "DELETE FROM settings WHERE name = 'place'")  # as if adopted, and then killed

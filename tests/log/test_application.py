@@ -6,11 +6,11 @@ from eventsourcing.application import AggregateNotFoundError, Application, Repos
 from eventsourcing.persistence import IntegrityError, StoredEvent
 
 from ebbstore import Attachment, Erased, StoreCorrupt, UnsupportedFormat
-from ebbstore.application.ids import new_id
 from ebbstore.domain.entry import Header
 from ebbstore.domain.event import EVENT_TYPES
 from ebbstore.domain.message import Message, MessageAppended
 from ebbstore.domain.refs import Measure
+from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.eventlog.recorder import EbbApplication
 from tests.support import drain, noise, output_of, sql
 

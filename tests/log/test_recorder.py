@@ -3,7 +3,7 @@
 import pytest
 from eventsourcing.tests import persistence
 
-from ebbstore.application.ids import new_id
+from ebbstore.infrastructure import new_id
 
 
 class RecorderContract(persistence.ApplicationRecorderTestCase):

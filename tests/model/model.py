@@ -182,7 +182,7 @@ class Model:
             return True
         return bool(stream.shares) and not stream.chunks_pinned and stream.chunks_due <= self.now
 
-    # Expiry
+    # Tick
 
     def tick(self):
         """How many values and streams expire."""

@@ -2,12 +2,12 @@ def test_a_renewal_that_reports_late_does_not_hide_an_abort(store, clock):
     id = store.submissions.admit("chat", "go").id
     attempt = store.submissions.claim("worker")
     # The heartbeat's two steps, with the handler's own renewal between them.
-    inner = attempt._inner
-    earlier = store._inner._engine.transactions.write(inner._renewal)
+    inner = attempt._inner._execution
+    earlier = store._inner._engine.transactions.write(inner.renewal)
     store.submissions.abort(id)
     clock.advance(seconds=1)
     attempt.renew()
-    inner._renewed(earlier)
-    assert inner._state.reason_to_stop(clock()) == "The submission was aborted."
+    inner.renewed(earlier)
+    assert inner.state.reason_to_stop(clock()) == "The submission was aborted."
     assert attempt.abort_requested
     assert attempt.submission == store.submissions.get(id)

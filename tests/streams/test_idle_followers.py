@@ -10,7 +10,7 @@ from ebbstore.infrastructure.database import watcher
 @pytest.mark.anyio
 @pytest.mark.parametrize("writer", ["the same store", "another store"])
 async def test_a_chunk_costs_no_look_at_idle_followers_who_still_wake(url, monkeypatch, writer):
-    looks, progress = [], segments.progress
+    looks, progress = [], segments.extents
 
     def counting(sql, entries):
         looks.append(len(entries))

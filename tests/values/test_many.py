@@ -13,6 +13,7 @@ from ebbstore import (
     ValueCorrupt,
     ValueExpired,
 )
+from ebbstore.application.values import reading
 from ebbstore.infrastructure.blobs import parts
 from tests.support import drain, noise, sql
 
@@ -31,7 +32,7 @@ def outcome(read, *args):
 
 def test_each_value_gives_what_it_would_alone(open_store, url, monkeypatch):
     store = open_store(retention=Retention(expire_over=0, attachments=timedelta(0)))
-    monkeypatch.setattr(value_pages, "PAGE", 5)
+    monkeypatch.setattr(reading, "PAGE", 5)
     monkeypatch.setattr(parts, "RUN", 1)
 
     def record(size, conversation="chat", **options):

@@ -5,33 +5,32 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from ebbstore.application.conversations import lineage
-from ebbstore.application.ids import new_id
 from ebbstore.application.queue import submissions
 from ebbstore.domain import checks, generations, records
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.errors import NotFound
 from ebbstore.domain.submission import Fence
+from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit import described
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.projections import aggregates, conversation_pages, queue, timeline
-from ebbstore.projections.view import Query, Sql, slices
-
-_PER_QUERY = 1024
+from ebbstore.projections.view import Query
 
 
-def listed(sql: Sql, query: Query) -> list[records.Conversation]:
+def listed(sql: Connection, query: Query) -> list[records.Conversation]:
     return [each.record() for each in described.load(sql, query)]
 
 
-def get(sql: Sql, name: str) -> records.Conversation | None:
+def get(sql: Connection, name: str) -> records.Conversation | None:
     found = listed(sql, conversation_pages.named(sql, name))
     if not found:
         Repository(sql).conversation(name)  # raises if its row is only damaged
     return found[0] if found else None
 
 
-def of_thread(sql: Sql, thread: str) -> str:
+def of_thread(sql: Connection, thread: str) -> str:
     return generations.current(thread, Repository(sql).conversation).id
 
 
@@ -50,7 +49,7 @@ def change(
         lineage.hand_down_owner(tx, conversation, owner)
 
 
-def is_owned(sql: Sql, name: str, owner: str) -> bool:
+def is_owned(sql: Connection, name: str, owner: str) -> bool:
     found = lineage.existing(sql, name)
     return found is not None and found.owner == owner and not found.condemned
 
@@ -81,9 +80,7 @@ def show_as(
     conversation = tx.conversation(name)
     conversation.require_writable()
     wanted = [checks.record_id(id, "entry") for id in ids]
-    found: dict[str, tuple[aggregates.First, bool]] = {}
-    for some in slices(wanted, _PER_QUERY):
-        found |= aggregates.shown(tx.sql, some)
+    found = aggregates.shown(tx.sql, wanted)
     entries = {}
     for id in wanted:
         first, shown = found.get(id, (None, False))

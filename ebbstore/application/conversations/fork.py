@@ -5,19 +5,19 @@ from datetime import timedelta
 from functools import partial
 
 from ebbstore.application.conversations import lineage, turns
-from ebbstore.application.ids import new_id
 from ebbstore.application.progress import Progress
 from ebbstore.application.queue import submissions
 from ebbstore.application.values import deadlines
 from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.entry import Fork
+from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.transactions import Transactions
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.projections import aggregates, queue
 from ebbstore.projections.lineage import forked_from
-from ebbstore.projections.view import Sql
 
 _CHECKED = 160  # events in one snapshot, which holds each of them a few times over
 
@@ -28,7 +28,7 @@ def check_source(transactions: Transactions, name: str) -> list[int]:
     Returns the tokens that the source was itself forked from, which never change.
     """
 
-    def check(sql: Sql, after: int) -> int:
+    def check(sql: Connection, after: int) -> int:
         rows = log.page(sql, after, LARGEST, _CHECKED, token=token)
         log.require_indexed(sql, rows)
         return rows[-1].position if len(rows) == _CHECKED else 0
@@ -52,7 +52,7 @@ def fork(
     """One transaction, so that the target appears whole or not at all."""
     sql, source = tx.sql, lineage.in_full(tx, name)
     if before:
-        submissions.let_in(tx, source.token)  # as a rewind does
+        submissions.release_due(tx, source.token)  # as a rewind does
     target = lineage.in_full(tx, to)
     source.fork(tx.now, new_id(), target, sources)
     lineage.inherit_owner(tx, source, target)
@@ -67,7 +67,7 @@ def fork(
     for entries in turns.shown(tx, source.token, cut, 0, until):
         linked = list({id for entry, _ in entries for id in entry.links() if id} - cut.turns)
         copied.clear()
-        for id, (first, shown) in (aggregates.shown(sql, linked) if linked else {}).items():
+        for id, (first, shown) in aggregates.shown(sql, linked).items():
             if cut.shows(first.position, shown) and first.position <= until:
                 copied.add(id)
         due = deadlines.of_own_values(sql, [e for e, expired in entries if not expired], tx.now)

@@ -2,16 +2,16 @@
 
 from datetime import timedelta
 
-from ebbstore.application.ids import new_id
 from ebbstore.domain import generations
 from ebbstore.domain.conversation import Conversation
+from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit import described
 from ebbstore.infrastructure.commit.transaction import Transaction
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.projections import conversation_pages, lineage, timeline
-from ebbstore.projections.view import Sql
 
 
-def existing(sql: Sql, name: str) -> Conversation | None:
+def existing(sql: Connection, name: str) -> Conversation | None:
     found = described.load(sql, conversation_pages.named(sql, name))
     return found[0].conversation if found else None
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from ebbstore.application.conversations import changes
-from ebbstore.application.ids import new_id
 from ebbstore.application.queue import submissions
 from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.conversation import Conversation
@@ -17,6 +16,7 @@ from ebbstore.domain.cut import Cut, is_rewound
 from ebbstore.domain.errors import NotFound
 from ebbstore.domain.event import topics_of
 from ebbstore.domain.submission import Submission
+from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit.repository import Replayed
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.eventlog import log
@@ -63,7 +63,9 @@ def shown(
 def rewind(tx: Transaction, name: str, to: str) -> None:
     conversation = tx.conversation(name)
     conversation.require_writable()
-    submissions.let_in(tx, conversation.token)  # or the order of turns would depend on the tick
+    submissions.release_due(
+        tx, conversation.token
+    )  # or the order of turns would depend on the tick
     turns, first = from_turn(tx, conversation, to)
     place = abs(first.place)
     if is_rewound(to, place, _events(tx, conversation.token, place, _REWINDING)):

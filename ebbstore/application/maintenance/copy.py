@@ -17,16 +17,16 @@ from ebbstore.infrastructure.blobs.table import Blob
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.copying import Copying
-from ebbstore.infrastructure.database.interface import Draft
+from ebbstore.infrastructure.database.interface import Connection, NewStore
 from ebbstore.infrastructure.eventlog import log, purges
 from ebbstore.projections import listings, value_retention
-from ebbstore.projections.view import Sql, micros
+from ebbstore.projections.view import micros
 
 _TRIES = 5
 
 
 def copy(
-    source: Values, target: Draft, bucket: Bucket | None, operation: str, progress: Progress
+    source: Values, target: NewStore, bucket: Bucket | None, operation: str, progress: Progress
 ) -> None:
     """`operation` is what messages call it."""
     progress = guarded(progress, source.transactions.database, operation, Access.MAINTAIN)
@@ -65,7 +65,7 @@ class _Filling:
         self._source, self._objects, self._progress = source, objects, progress
         self._snapshots = self._total = 0
 
-    def fill(self, out: Sql) -> str:
+    def fill(self, out: Connection) -> str:
         """Returns the source's seal at the moment that was copied."""
         source, blobs = self._source, Copying(out, self._objects)
         # Objects are outside the snapshot. If one goes before it is fetched, a later snapshot no
@@ -87,7 +87,7 @@ class _Filling:
         totals.recount(out)
         return seal
 
-    def _snapshot(self, out: Sql, blobs: Copying, sql: Sql) -> str:
+    def _snapshot(self, out: Connection, blobs: Copying, sql: Connection) -> str:
         self._snapshots += 1
         end = log.end(sql)
         for position in log.copy(sql, out):
@@ -98,7 +98,7 @@ class _Filling:
             self._progress("values", blobs.done, self._total)
         return f"{end.position}:{end.link.hex()}"
 
-    def _spool_due(self, sql: Sql, blob: Blob) -> int | None:
+    def _spool_due(self, sql: Connection, blob: Blob) -> int | None:
         """An upload is what makes a submission ready, also one that came by way of a backup."""
         if blob.state == "spooled":
             return blob.due

@@ -7,13 +7,13 @@ from ebbstore import projections
 from ebbstore.application.progress import Progress, silent
 from ebbstore.domain.event import Event
 from ebbstore.infrastructure.blobs import totals
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.database.sqlite.scratch import Scratch
 from ebbstore.infrastructure.eventlog import log
-from ebbstore.projections.view import Sql
 
 
 def rebuild_views(
-    sql: Sql, progress: Progress = silent, also: Callable[[Event], None] = lambda event: None
+    sql: Connection, progress: Progress = silent, also: Callable[[Event], None] = lambda event: None
 ) -> None:
     """Replay the log into a scratch database, and then write each row of each view once.
 

@@ -8,8 +8,8 @@ from ebbstore.application.values.old_objects import OldObjects
 from ebbstore.domain.errors import StorageError
 from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.database import keyring
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import purges
-from ebbstore.projections.view import Sql
 
 
 def rekey(
@@ -22,17 +22,17 @@ def rekey(
 ) -> None:
     """`changed` is called once the new key holds, even if an error follows."""
 
-    def rewrap(sql: Sql) -> None:
+    def rewrap(sql: Connection) -> None:
         done, total = 0, keyring.count(sql)
         for count in sql.keyring.rekey(sql, key):
             progress("keys", done := done + count, total)
         purges.add_whole_store(sql)
 
     if old_objects and key:
-        old_objects.seal_all(silent)
+        old_objects.encrypt_all(silent)
         if old_objects.may_remain:
             raise StorageError(
-                "The bucket has objects from format 1 that could not be sealed, so the key was "
+                "The bucket has objects from format 1 that could not be encrypted, so the key was "
                 "not changed. Run `ebbstore verify`, or `ebbstore adopt` if this is the original."
             )
     keys = transactions.database.keyring

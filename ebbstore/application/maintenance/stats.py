@@ -3,22 +3,21 @@
 from collections import defaultdict
 from datetime import datetime
 
-from ebbstore.application.retention.tick import Expiry
+from ebbstore.application.retention.tick import Tick
 from ebbstore.domain.records import QueueStats, Space, Stats
 from ebbstore.infrastructure.blobs import totals
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transactions import Transactions
-from ebbstore.infrastructure.database.interface import Sizes
+from ebbstore.infrastructure.database.interface import Connection, Sizes
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.projections import census, conversations, queue
-from ebbstore.projections.view import Sql
 
 
-def stats(transactions: Transactions, expiry: Expiry) -> Stats:
+def stats(transactions: Transactions, expiry: Tick) -> Stats:
     now, next_due, sizes = transactions.now(), expiry.next_due(), transactions.database.sizes()
 
-    def read(sql: Sql) -> Stats:
+    def read(sql: Connection) -> Stats:
         usage, found, chunk_bytes = totals.usage(sql), queues(sql, now), segments.total_bytes(sql)
         pending = totals.unfinished_bytes(sql, bucket=False)
         contents = log.size(sql), usage.in_database + pending, chunk_bytes
@@ -43,7 +42,7 @@ def stats(transactions: Transactions, expiry: Expiry) -> Stats:
     return transactions.read(read)
 
 
-def queues(sql: Sql, now: datetime) -> tuple[QueueStats, ...]:
+def queues(sql: Connection, now: datetime) -> tuple[QueueStats, ...]:
     """A queue's name is users' text, so it comes from its first submission's event."""
     by_queue = defaultdict(list)
     for group in census.groups(sql, now):

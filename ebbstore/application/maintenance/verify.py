@@ -26,9 +26,10 @@ from ebbstore.infrastructure.blobs import totals
 from ebbstore.infrastructure.blobs.bucket.marker import NOT_ORIGINAL
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.database import tables
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.database.sqlite.scratch import Scratch, require_columns
 from ebbstore.infrastructure.eventlog import chain, log, mapper
-from ebbstore.projections.view import Row, Sql
+from ebbstore.projections.view import Row
 
 _SEAL = re.compile(r"([0-9]{1,18}):([0-9a-f]{64})")
 
@@ -41,7 +42,7 @@ def verify(
         raise errors.InvalidInput("That is not a seal. Give the `seal` of an earlier verification.")
     sealed = (int(match[1]), bytes.fromhex(match[2])) if match else (0, chain.GENESIS)
     keyring = values.transactions.database.keyring
-    keyring.cache.clear()  # so that every page is read from the database
+    keyring.caches.clear()  # so that every page is read from the database
     with closing(Scratch(keyring)) as scratch:
         return _Verifier(values, uploads, scratch, sealed, progress).run()
 
@@ -96,7 +97,7 @@ class _Verifier:
             erased=self._erased,
         )
 
-    def _page(self, sql: Sql) -> tuple[list[log.Stored], dict[int, str]]:
+    def _page(self, sql: Connection) -> tuple[list[log.Checked], dict[int, str]]:
         return log.stored_page(sql, self._position)
 
     def _check_seal(self) -> None:
@@ -104,7 +105,7 @@ class _Verifier:
         if position == self._position and link != self._link:
             self._report("seal", f"the log up to position {position} was rewritten", position)
 
-    def _replay(self, page: list[log.Stored], faults: dict[int, str]) -> bool:
+    def _replay(self, page: list[log.Checked], faults: dict[int, str]) -> bool:
         """False at the end of the log."""
         # An event's own fault first, as it names the very position.
         for position, fault in (*((r.position, r.fault) for r in page if r.fault), *faults.items()):
@@ -127,7 +128,7 @@ class _Verifier:
             self._scratch.tally("events", token, count)
         return bool(page)
 
-    def _apply(self, row: log.Stored) -> None:
+    def _apply(self, row: log.Checked) -> None:
         scratch = self._scratch
         if row.event is None:
             if not row.fault:
@@ -143,7 +144,7 @@ class _Verifier:
                 if not is_inline(ref.kind, ref.size):
                     scratch.note("ref", f"{event.entry} {slot}", ref.id)
 
-    def _compare(self, sql: Sql) -> None:
+    def _compare(self, sql: Connection) -> None:
         while self._replay(*self._page(sql)):
             pass
         if (sealed := self._sealed[0]) > self._position:
@@ -160,7 +161,7 @@ class _Verifier:
         if all(sql.has_table(table) for table, _ in views):
             self._check_orphans(sql)
 
-    def _compare_table(self, sql: Sql, table: str, key: tuple[str, ...]) -> None:
+    def _compare_table(self, sql: Connection, table: str, key: tuple[str, ...]) -> None:
         if not sql.has_table(table):
             self._report("view", f"the view {table} is missing")
             return
@@ -178,7 +179,7 @@ class _Verifier:
         except TypeError:
             self._report("view", f"the view {table} has keys of the wrong type")
 
-    def _check_orphans(self, sql: Sql) -> None:
+    def _check_orphans(self, sql: Connection) -> None:
         if not totals.is_usage_right(sql):
             self._report("view", "the totals in usage differ from the blobs")
         for detail, query in (totals.ORPHANS | segments.ORPHANS).items():

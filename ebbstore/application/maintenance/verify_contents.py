@@ -8,8 +8,7 @@ from hashlib import sha256
 from ebbstore.application.maintenance.problems import Problems
 from ebbstore.application.progress import Progress
 from ebbstore.application.streams import chunk_pages
-from ebbstore.application.values import bulk
-from ebbstore.application.values.reading import Values
+from ebbstore.application.values.reading import Owned, Values
 from ebbstore.domain import errors
 from ebbstore.domain.records import StreamExpired
 from ebbstore.domain.refs import ValueExpired
@@ -17,10 +16,11 @@ from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.infrastructure.blobs import parts
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.database import tables
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.database.sqlite.scratch import Scratch
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.projections import stream_retention
-from ebbstore.projections.view import Row, Sql
+from ebbstore.projections.view import Row
 
 _STREAMS = 128
 # Bytes past their deadline must be sound until an event says that they expired.
@@ -41,7 +41,7 @@ class Contents:
         total = tables.count(scratch, "value_retention")
         for page in tables.pages(scratch, "value_retention", ("position", "slot")):
             firsts = self._first_owners(page)
-            ahead = bulk.each(self._source, list(firsts.values()))
+            ahead = self._source.each(list(firsts.values()))
             for position, slot, _, fingerprint, *_, expired in page:
                 if expired:
                     self.expired += 1
@@ -50,8 +50,8 @@ class Contents:
                 else:
                     id = self._ref_id(position, slot)
                     is_first = firsts[fingerprint] == id
-                    resolve = next(ahead) if is_first else partial(self._source.resolve, id)
-                    if self._check_value(position, id, resolve):
+                    found = next(ahead) if is_first else self._source.page([id])[0]
+                    if self._check_value(position, id, found):
                         self.values += 1
                         scratch.note("sound", fingerprint)
                 self._progress("values", done := done + 1, total)
@@ -67,9 +67,10 @@ class Contents:
     def _ref_id(self, position: int, slot: int) -> str:
         return self._scratch.noted("ref", f"{position} {slot}") or ""
 
-    def _check_value(self, position: int, id: str, resolve: bulk.Resolve) -> bool:
+    def _check_value(self, position: int, id: str, owned: Owned | errors.EbbstoreError) -> bool:
         try:
-            owned = resolve()
+            if isinstance(owned, errors.EbbstoreError):
+                raise owned
             digest = sha256()
             for piece in owned.pieces():
                 digest.update(piece)
@@ -132,8 +133,8 @@ class Contents:
             seq, stored = seq + len(page.chunks), stored or page.progress.stored
 
 
-def _whole_streams(sql: Sql, positions: list[int]) -> set[int]:
+def _whole_streams(sql: Connection, positions: list[int]) -> set[int]:
     events = (row.decode() for row in log.histories(sql, positions, max(positions)))
     started = [event for event in events if isinstance(event, StreamStarted)]
-    stored, counted = segments.whole(sql, started), segments.progress(sql, positions)
+    stored, counted = segments.whole(sql, started), segments.extents(sql, positions)
     return {at for at, (_, count) in counted.items() if at in stored and len(stored[at]) == count}

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import partial
 
 from ebbstore.application.queue import submissions
-from ebbstore.application.values.uploads import Uploads
+from ebbstore.application.values.uploads import Uploads, ready
 from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.errors import StorageError, StoreClosed
 from ebbstore.domain.records import ReconcileReport, SubmissionState
@@ -61,7 +61,7 @@ class Recovery:
         """`only_due` leaves alone the uploads that their writers may still be busy with."""
         now = self.transactions.now()
         if not self.uploads:  # a backup holds its values itself, so nothing is left to wait for
-            return Counter(self._each(now, "unready", submissions.ready))
+            return Counter(self._each(now, "unready", ready))
         readied = Counter[object]()
         if only_due and self.uploads.objects.bucket.backoff():
             return readied

@@ -12,11 +12,10 @@ from ebbstore.domain.errors import AttemptErased, NotFound, StoreCorrupt
 from ebbstore.domain.records import SubmissionState as State
 from ebbstore.domain.submission import MAX_JOINED, Fence, Submission
 from ebbstore.domain.submission_events import SubmissionSpawned
-from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.projections import queue, steps
-from ebbstore.projections.view import Sql
 
 Change = Callable[[Transaction, Submission], None]
 _PAGE = 100
@@ -67,27 +66,27 @@ def wake(tx: Transaction, positions: list[int]) -> None:
             tx.save(waiter)
 
 
-def ring(tx: Transaction) -> list[StoreCorrupt]:
+def release_all_due(tx: Transaction) -> list[StoreCorrupt]:
     """End a page of the delays and waits that are over. Returns the faults of bad rows."""
     due, faults = tx.repository.due(tx.now, _PAGE)
-    _ring(tx, due)
+    _release_due(tx, due)
     return faults
 
 
-def let_in(tx: Transaction, token: int) -> None:
+def release_due(tx: Transaction, token: int) -> None:
     """Before a line grows or is taken in, the delayed whose time has come get their places."""
-    if token not in tx.rung:
-        tx.rung.add(token)
-        _ring(tx, tx.repository.submissions(queue.due_to_enter(token, tx.now)))
+    if token not in tx.released:
+        tx.released.add(token)
+        _release_due(tx, tx.repository.submissions(queue.due_to_enter(token, tx.now)))
 
 
-def _ring(tx: Transaction, due: list[Submission]) -> None:
+def _release_due(tx: Transaction, due: list[Submission]) -> None:
     for submission in due:
-        submission.ring(tx.now, tx.next_position)
+        submission.become_due(tx.now, tx.next_position)
         tx.save(submission)
 
 
-def has_work(sql: Sql, queues: tuple[str, ...], now: datetime) -> bool:
+def has_work(sql: Connection, queues: tuple[str, ...], now: datetime) -> bool:
     """Whether a claim would find something to do."""
     repository = Repository(sql)
     found = repository.runnable(queues, now, quiet=True)
@@ -98,9 +97,9 @@ def claim(tx: Transaction, owner: str, lease: timedelta, queues: tuple[str, ...]
     """The claim, or else whether this did so much else that it should be called again."""
     for _ in range(_PAGE):
         found = tx.repository.runnable(queues, tx.now)
-        if tx.repository.has_due and None not in tx.rung:
-            tx.rung.add(None)
-            ring(tx)
+        if tx.repository.has_due and None not in tx.released:
+            tx.released.add(None)
+            release_all_due(tx)
             tx.repository.forget_runnable()
             continue
         if not found:
@@ -146,7 +145,7 @@ def release(tx: Transaction, fence: Fence, resumed: bool) -> None:
 
 def join(tx: Transaction, fence: Fence) -> Claim:
     host = owned(tx, fence)
-    let_in(tx, host.origin.token)
+    release_due(tx, host.origin.token)
     behind = tx.repository.submissions(queue.line(host.origin.token, host.place, MAX_JOINED))
     joined = host.take_in(tx.now, behind)
     if any(each.pending_events for each in joined):
@@ -215,18 +214,3 @@ def abort_all(tx: Transaction, name: str) -> None:
             children += _abort(tx, submission)
         after = page[-1].place
     _abort_children(tx, children)
-
-
-def is_spooled(tx: Transaction, submission: Submission) -> bool:
-    found = [blobs.find(tx.sql, ref.sha256) for ref in submission.origin.attachments]
-    return any(blob and blob.state == "spooled" for blob in found)
-
-
-def ready(tx: Transaction, position: int) -> bool:
-    """Make a submission ready, if none of its attachments still waits for the bucket."""
-    submission = tx.repository.submission(position)
-    if submission is None or submission.state is not State.UNREADY or is_spooled(tx, submission):
-        return False
-    submission.ready(tx.now)
-    tx.save(submission)
-    return True

@@ -16,9 +16,9 @@ from ebbstore.domain.event import topics_of
 from ebbstore.domain.records import ConversationState
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transactions import Transactions
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.infrastructure.eventlog.chain import START, Place
-from ebbstore.projections.view import Sql
 
 _FIRST_TOPICS, _ENTRY_TOPICS = sorted(topics_of(EntryAdded)), topics_of(EntryEvent)
 _REMEMBERED = 64
@@ -57,7 +57,7 @@ class PastStates:
         self._remembered = lru_cache(_REMEMBERED)(lambda token, position: [_Flags()])
 
     def at(self, conversation: str, position: int, after: int, limit: int) -> ConversationState:
-        def locate(sql: Sql) -> tuple[int, Place]:
+        def locate(sql: Connection) -> tuple[int, Place]:
             found = Repository(sql).confirmed(conversation)
             return 0 if found.erased else found.token, log.place_at(sql, position) or log.end(sql)
 
@@ -106,7 +106,7 @@ class PastStates:
         topics: Sequence[str] = (),
         checking: bool = False,
     ) -> Iterator[list[log.Logged]]:
-        def read(sql: Sql) -> list[log.Logged]:
+        def read(sql: Connection) -> list[log.Logged]:
             rows = log.page(sql, after, until, limit, token=token, topics=topics)
             if checking:
                 log.require_indexed(sql, rows)

@@ -13,9 +13,9 @@ from eventsourcing.persistence import IntegrityError, Tracking, TrackingRecorder
 
 from ebbstore.domain.errors import Conflict, InvalidInput, StoreClosed
 from ebbstore.infrastructure.commit.transactions import Transactions
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.infrastructure.eventlog.chain import Place
-from ebbstore.projections.view import Sql
 
 _LINK_BITS = 23  # leaves 40 for the position
 
@@ -24,7 +24,7 @@ def _mark(place: Place) -> int:
     return place.position << _LINK_BITS | int.from_bytes(place.link[:4]) >> (32 - _LINK_BITS)
 
 
-def _holds(sql: Sql, mark: int) -> bool:
+def _holds(sql: Connection, mark: int) -> bool:
     place = log.place_at(sql, mark >> _LINK_BITS)
     return place is not None and _mark(place) == mark
 
@@ -43,7 +43,7 @@ class Marks:
         self._generation = next(n for n in count() if not self._read("given", n + 1))
         given, done = (self._read(kind, self._generation) for kind in ("given", "done"))
 
-        def check(sql: Sql) -> tuple[Place, bool]:
+        def check(sql: Connection) -> tuple[Place, bool]:
             place = log.place_at(sql, position)
             if place is None:
                 raise _conflict("is ahead of this store's log")
@@ -70,7 +70,7 @@ class Marks:
         """A view that stopped short of what it was given may go on after a restore to there."""
         position = self._position()
 
-        def find(sql: Sql) -> Place | None:
+        def find(sql: Connection) -> Place | None:
             return log.place_at(sql, position) if _holds(sql, self._given) else None
 
         if 0 < position < self._given >> _LINK_BITS:

@@ -1,199 +1,180 @@
-"""Reading a page of a timeline. This is the hottest read, so it builds no event objects."""
+"""The one reader of entries.
 
-from collections.abc import Callable, Iterable, Iterator
+A view selects their positions. One scan then fetches the pages that hold those, and a fold makes
+each entry from its events. Timelines, followers and histories are all uses of that.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 from ebbstore.application.values import deadlines
-from ebbstore.application.values.reading import Owned, Values, checked
+from ebbstore.application.values.reading import Owned, Values, with_small_parts
 from ebbstore.domain.checks import LARGEST
-from ebbstore.domain.errors import NotFound, StoreCorrupt
-from ebbstore.domain.event import EVENT_TYPES
-from ebbstore.domain.records import Entry, amend, assemble
-from ebbstore.domain.refs import PART_BYTES, Ref, ValueExpired, deserialise
-from ebbstore.domain.text import from_json, to_bytes
-from ebbstore.infrastructure.blobs import parts
-from ebbstore.infrastructure.blobs import table as blobs
+from ebbstore.domain.conversation import Conversation
+from ebbstore.domain.errors import NotFound
+from ebbstore.domain.records import Entry, assemble
+from ebbstore.domain.refs import Ref, ValueExpired
+from ebbstore.domain.text import from_json
 from ebbstore.infrastructure.commit.repository import Repository
-from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE
-from ebbstore.infrastructure.eventlog import log, mapper
-from ebbstore.infrastructure.threads.pool import Pool, Task, collect
-from ebbstore.projections import timeline_page
-from ebbstore.projections.view import Query, Row, Sql, moment, slices
+from ebbstore.infrastructure.database.interface import Connection, damaged_view
+from ebbstore.infrastructure.eventlog import log, mapper, pages
+from ebbstore.infrastructure.threads.pool import Pool, collect
+from ebbstore.projections import aggregates, entry_rows
+from ebbstore.projections.view import Row, moment, slices
 
-_BATCH = 100
-_DECODED_BYTES = 1200  # in memory, beside its text
-_PER_TASK = 6
-_parse_time = datetime.fromisoformat
-_KINDS = {topic: getattr(event, "KIND", None) for topic, event in EVENT_TYPES.items()}
-
-
-def read(
-    values: Values,
-    pool: Pool,
-    conversation: str,
-    bounds: tuple[int, int],
-    limit: int,
-    *,
-    newest: bool,
-    budget: int | None,
-) -> list[Entry]:
-    """`budget` is None for a plain read."""
-    now = values.now()
-
-    def page(sql: Sql) -> Callable[[], list[Entry]]:
-        query = timeline_page.query(sql, conversation, now, bounds, limit, newest)
-        entries = entries_of(sql, conversation, query)[0][:: -1 if newest else 1]
-        is_whole = bounds == (0, LARGEST) and len(entries) < limit
-        if is_whole and len(entries) != Repository(sql).conversation(conversation).entries:
-            raise _damaged(conversation)
-        previous = bounds[0]
-        for entry in entries:
-            if not previous < entry.position < bounds[1]:
-                raise _damaged(conversation)
-            previous = entry.position
-        deadlines.confirm_page(sql, entries, now)
-        if budget is None:
-            return lambda: entries
-        return loading(sql, values, pool, entries, budget)
-
-    try:
-        return values.transactions.read(page)()
-    except NotFound:
-        return []  # the conversation was erased meanwhile
+Load: TypeAlias = Callable[[Entry], object] | None
+"""Chooses the entries whose sidecars are read. None chooses all."""
+Select: TypeAlias = Callable[[Connection, datetime], list[Entry]]
+_PER_TASK = 6  # small values that a spare thread unpacks at a time
 
 
-def loading(
-    sql: Sql,
-    values: Values,
-    pool: Pool,
-    entries: list[Entry],
-    budget: int = LARGEST,
-    wanted: Callable[[Entry], object] | None = None,
-) -> Callable[[], list[Entry]]:
-    """Call the result after the transaction, for the entries with their values."""
-    tasks, large = _fetch_small(sql, pool, entries, list(_within(entries, budget, wanted)))
+@dataclass(frozen=True)
+class Reader:
+    values: Values
+    pool: Pool
 
-    def finish() -> list[Entry]:
-        collect(tasks)
-        for index, ref in large:
-            entry = entries[index]
-            try:
-                entries[index] = amend(entry, value=Owned(values, entry.position, 0, ref).value())
-            except ValueExpired:
-                entries[index] = amend(entry, expired=True)
+    def timeline(
+        self, name: str, bounds: tuple[int, int], limit: int, budget: int, **options: bool
+    ) -> list[Entry]:
+        """A page, with sidecars up to `budget` bytes, or -1. See `entry_rows.between`."""
+
+        def select(sql: Connection, now: datetime) -> list[Entry]:
+            found = Repository(sql).conversation(name)
+            rows = entry_rows.between(sql, now, found.token, bounds, limit, **options)
+            previous, shown = bounds[0], 0
+            for row in rows:
+                if not (type(row[1]) is int and previous < row[1] < bounds[1]):
+                    raise damaged_view(repr(name))
+                previous, shown = row[1], shown + (not row[3])
+            if bounds == (0, LARGEST) and len(rows) < limit and shown != found.entries:
+                raise damaged_view(repr(name))
+            return fold(sql, now, {found.token: name}, rows)
+
+        return self.read(select, budget=budget)
+
+    def fetch(self, name: str, ids: Sequence[str], load: Load) -> list[Entry]:
+        def select(sql: Connection, now: datetime) -> list[Entry]:
+            positions = [first.position for first, _ in aggregates.shown(sql, ids).values()]
+            return at(sql, now, Repository(sql).conversation(name), positions)
+
+        found = {entry.id: entry for entry in self.read(select, load)}
+        for id in ids:
+            if id not in found:
+                raise NotFound(f"Conversation {name!r} has no entry with the id {id!r}.")
+        return [found[id] for id in ids]
+
+    def latest(self, names: Sequence[str], limit: int, load: Load) -> list[list[Entry]]:
+        owners: dict[int, str] = {}
+
+        def select(sql: Connection, now: datetime) -> list[Entry]:
+            tokens = {each.token: each.id for each in Repository(sql).conversations(names)}
+            rows = entry_rows.latest(sql, now, list(tokens), limit)
+            entries = fold(sql, now, tokens, rows)
+            owners.update((row[1], tokens[row[0]]) for row in rows)
+            return entries
+
+        found: dict[str, list[Entry]] = {name: [] for name in names}
+        for entry in self.read(select, load):
+            found[owners[entry.position]].append(entry)
+        return [found[name] for name in names]
+
+    def read(self, select: Select, load: Load = None, budget: int = LARGEST) -> list[Entry]:
+        """What `select` gives in one snapshot, with the values that `load` and `budget` allow."""
+
+        def read(sql: Connection) -> tuple[list[Entry], list[tuple[Entry, Owned]]]:
+            entries = select(sql, self.values.now())
+            chosen = _within(entries, budget, load) if budget >= 0 else []
+            owned = [Owned(self.values, entry.position, 0, ref) for entry, ref in chosen]
+            found = zip(chosen, with_small_parts(sql, owned), strict=True)
+            return entries, [(entry, each) for (entry, _), each in found]
+
+        entries, wanted = self.values.transactions.read(read)
+        small = [pair for pair in wanted if pair[1].loaded]
+        groups = list(slices(small, _PER_TASK))
+        collect([self.pool.start(partial(_fill, some), len(groups) > 1) for some in groups])
+        try:
+            _fill([pair for pair in wanted if not pair[1].loaded])
+        except NotFound:  # a conversation was erased meanwhile, and the next snapshot lacks it
+            return self.read(select, load, budget)
         return entries
 
-    return finish
 
-
-def _damaged(conversation: str) -> StoreCorrupt:
-    return StoreCorrupt(f"The timeline of {conversation!r} is damaged. {REBUILD_OR_RESTORE}")
-
-
-_Decoded: TypeAlias = tuple[object, dict[str, Any], bytes | None, bytes | None]
-"""An entry's place, fields, meta and JSON. The last two stay bytes, so each reader gets a copy."""
-
-
-def entries_of(sql: Sql, conversation: str, query: Query) -> tuple[list[Entry], list[Row]]:
-    """The entries, and their rows."""
-    rows, (firsts, messages), pointer = log.pointed_at(sql, query)
-    return entries_in(sql, conversation, zip(rows, firsts, messages, strict=True), pointer), rows
-
-
-def entries_in(
-    sql: Sql,
-    conversation: str,
-    pointed: Iterable[tuple[Row, bytes | None, bytes | None]],
-    pointer: int,
+def at(
+    sql: Connection, now: datetime, conversation: Conversation, positions: Sequence[int]
 ) -> list[Entry]:
-    found, cache = [], sql.keyring.cache
-    for row, first, message in pointed:
-        kind, expired, due, position, kept_at = row[pointer - 3 : pointer + 2]
-        # By the events' own bytes, which the cache of pages keeps, and so hashes only once.
-        if (decoded := cache.get(key := (first, message))) is None:
-            decoded = _decode(position, first, message)
-            cache.put(key, decoded, _DECODED_BYTES + len(message or first or b""))
-        place, fields, meta, json = decoded
-        if place != (conversation, position, position, kind) or (kept_at and not message):
-            raise mapper.unreadable(f"Position {position}")  # the view points at another event
-        made = fields.copy()
-        if expired:
-            made["expired"] = True
-        if due is not None:
-            made["expires_at"] = moment(due)
-        if meta:
-            made["meta"] = from_json(meta)
-        if json:
-            made["value"] = from_json(json)
-        found.append(assemble(Entry, made))
-    return found
+    """A conversation's entries at these positions, shown or not, in order."""
+    rows = entry_rows.at(sql, now, conversation.token, positions)
+    return fold(sql, now, {conversation.token: conversation.id}, rows)
 
 
-def _decode(position: int, first: bytes | None, message: bytes | None) -> _Decoded:
+def fold(sql: Connection, now: datetime, names: Mapping[int, str], rows: list[Row]) -> list[Entry]:
+    """The entries of rows from `entry_rows`. `names` are their conversations' ids, by token."""
+    entries: list[Entry] = []
+    position = 0
     try:
-        id, _, topic, content = log.fields(first or b"")
-        fields = carrier = mapper.fields_of(topic, content, with_meta=False)
-        if message and "ref" not in (carrier := mapper.fields_of(*log.fields(message)[2:])):
-            raise KeyError
-        kind, ref, value, json = _KINDS[topic], None, None, None
-        if "ref" in carrier:
-            ref = mapper.make_ref(carrier["ref"])
-            if not ref.truncated or "exact" in carrier:
-                text = carrier.get("exact", ref.preview)
-                value, json = (text, None) if ref.kind == "text" else (None, to_bytes(text))
-        made = {
-            "position": fields["entry"],
-            "kind": kind,
-            "id": id,
-            "at": _parse_time(fields["at"]),
-            "role": fields.get("role"),
-            "tool": fields.get("tool"),
-            "meta": None,
-            "ref": ref,
-            "expired": False,
-            "value": value,
-            "submission": id if kind == "submission" else fields.get("submission"),
-            "expires_at": None,
-        }
-        place = fields["conversation"], fields["entry"], carrier["entry"], kind
-        return place, made, fields["meta"].encode() if "meta" in fields else None, json
+        events = log.events_in(sql, _spans(rows))
+        for token, position, kind, retracted, expired, due, message in rows:
+            first = carrier = mapper.summary(events[position])
+            if message and not (carrier := mapper.summary(events[message])).ref:
+                raise KeyError
+            is_own = first.entry == position == carrier.entry and first.kind == kind
+            if not is_own or first.conversation != names[token]:
+                raise KeyError  # the view points at another event
+            ref: Any = carrier.ref
+            text, meta = carrier.text, first.meta
+            fields = {
+                "position": position,
+                "kind": kind,
+                "id": first.id,
+                "at": first.at or first.timestamp,
+                "role": first.role,
+                "tool": first.tool,
+                "meta": meta and from_json(meta),
+                "ref": ref and assemble(Ref, ref),
+                "expired": expired == 1,
+                "value": text if text is None or ref["kind"] == "text" else from_json(text),
+                "submission": first.id if kind == "submission" else first.submission,
+                "expires_at": due and moment(due),
+                "retracted": retracted == 1,
+                "purpose": first.purpose,
+                "attempt": first.attempt,
+            }
+            entries.append(assemble(Entry, fields))
     except mapper.UNREADABLE as error:
         raise mapper.unreadable(f"Position {position}") from error
+    deadlines.confirm_page(sql, entries, now)
+    return entries
 
 
-def _within(
-    entries: list[Entry], budget: int, wanted: Callable[[Entry], object] | None
-) -> Iterator[tuple[int, Ref]]:
+def _spans(rows: list[Row]) -> list[pages.Span]:
+    spans = []
+    for token, group in groupby(rows, itemgetter(0)):
+        own = list(group)
+        positions = [row[1] for row in own] + [row[-1] for row in own if row[-1]]
+        spans += pages.spans_of(token, sorted(positions))
+    return spans
+
+
+def _within(entries: list[Entry], budget: int, load: Load) -> list[tuple[Entry, Ref]]:
     """Choose by size alone. What does not fit is skipped, and holds nothing back."""
-    for index, entry in enumerate(entries):
+    chosen = []
+    for entry in entries:
         ref = entry.ref
-        if ref and entry.value is None and not entry.expired and ref.size <= budget:
-            if ref.kind == "json" and not ref.truncated:
-                continue  # it is a step's None, which the event holds
-            if not wanted or wanted(entry):
-                budget -= ref.size
-                yield index, ref
+        is_lacking = ref and ref.truncated and entry.value is None and not entry.expired
+        if ref and is_lacking and ref.size <= budget and (not load or load(entry)):
+            budget -= ref.size
+            chosen.append((entry, ref))
+    return chosen
 
 
-def _fetch_small(
-    sql: Sql, pool: Pool, entries: list[Entry], chosen: list[tuple[int, Ref]]
-) -> tuple[list[Task[None]], list[tuple[int, Ref]]]:
-    """Start to fill in the values that a batch can fetch. Also returns the rest."""
-    small = [(index, ref) for index, ref in chosen if ref.size <= PART_BYTES]
-    rest = [(index, ref) for index, ref in chosen if ref.size > PART_BYTES]
-    tasks = []
-    for batch in slices(small, _BATCH):
-        rows = blobs.first_parts(sql, [ref.sha256 for _, ref in batch])
-        rest += [(index, ref) for index, ref in batch if ref.sha256 not in rows]
-        found = [(entries[i], ref, rows[ref.sha256]) for i, ref in batch if ref.sha256 in rows]
-        for some in slices(found, _PER_TASK):
-            tasks.append(pool.start(partial(_fill, some), len(found) > _PER_TASK))
-    return tasks, rest
-
-
-def _fill(found: list[tuple[Entry, Ref, Row]]) -> None:
-    for entry, ref, stored in found:
-        raw = parts.unpack(ref.id, ref.size, *stored)
-        vars(entry)["value"] = deserialise(ref.kind, checked(ref, raw))
+def _fill(wanted: list[tuple[Entry, Owned]]) -> None:
+    for entry, owned in wanted:
+        try:
+            vars(entry)["value"] = owned.value()
+        except ValueExpired:
+            vars(entry)["expired"] = True

@@ -6,28 +6,27 @@ from ebbstore.domain.stream import Stream
 from ebbstore.domain.submission import Submission
 from ebbstore.domain.submission_events import SubmissionRequeued
 from ebbstore.infrastructure.chunks import segments
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import log
-from ebbstore.projections.view import Sql, slices
-
-_PER_QUERY = 512
+from ebbstore.projections.view import slices
 
 
-def of_submissions(sql: Sql, submissions: list[Submission]) -> list[records.Submission]:
+def of_submissions(sql: Connection, submissions: list[Submission]) -> list[records.Submission]:
     """With the error of the attempt before, which only its event has, while a retry is delayed."""
     found = {each.id: each.record() for each in submissions}
     delayed = [each.position for each in found.values() if each.not_before and each.attempts]
-    for some in slices(delayed, _PER_QUERY):
+    for some in slices(delayed):
         for row in log.lasts(sql, some):
             if isinstance(event := row.decode(), SubmissionRequeued):
                 found[row.id] = records.amend(found[row.id], retry_error=event.error)
     return list(found.values())
 
 
-def of_streams(sql: Sql, streams: list[Stream]) -> list[records.Stream]:
+def of_streams(sql: Connection, streams: list[Stream]) -> list[records.Stream]:
     """The log does not count a live stream's chunks, so they are counted here."""
     found = {each.origin.entry: each.record() for each in streams}
-    for some in slices([each.origin.entry for each in streams if not each.settled], _PER_QUERY):
-        viewed = segments.progress(sql, some)
+    for some in slices([each.origin.entry for each in streams if not each.settled]):
+        viewed = segments.extents(sql, some)
         for entry, last in segments.lasts(sql, some).items():
             # A damaged index that hides a stream's end would make it pass for a live one.
             if entry not in viewed or viewed[entry].state != found[entry].state:

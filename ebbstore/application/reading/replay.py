@@ -1,12 +1,19 @@
 """The log's entries, as a replay gives them."""
 
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
+from functools import partial
+from typing import TypeVar
 
+from ebbstore.application.runtime import Feed, Runtime
 from ebbstore.domain import checks
 from ebbstore.domain.records import LogEntry, assemble
 from ebbstore.infrastructure.commit.repository import Repository
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import log, mapper
-from ebbstore.projections.view import Sql
+from ebbstore.infrastructure.eventlog.tail import Tail
+
+T = TypeVar("T")
 
 
 def log_entry(row: log.Logged) -> LogEntry:
@@ -30,7 +37,7 @@ def log_entry(row: log.Logged) -> LogEntry:
     return assemble(LogEntry, fields)
 
 
-def of_entry(sql: Sql, id: str, newest: bool, limit: int) -> list[LogEntry]:
+def of_entry(sql: Connection, id: str, newest: bool, limit: int) -> list[LogEntry]:
     rows = log.history(sql, id, limit=max(limit, 1), order="DESC" if newest else "ASC")
     if not rows:
         raise checks.no_such("entry", id)
@@ -41,7 +48,7 @@ def _identity(entry: LogEntry) -> object:
     return entry.data.get("id"), entry.data.get("version"), entry.topic, entry.at
 
 
-def resume(sql: Sql, after: int | LogEntry) -> int:
+def resume(sql: Connection, after: int | LogEntry) -> int:
     """The position to read after. An entry must be this log's own."""
     if not isinstance(after, LogEntry):
         return after
@@ -57,21 +64,57 @@ def resume(sql: Sql, after: int | LogEntry) -> int:
     return after.position
 
 
-class Replay:
+class Replay(Feed[LogEntry]):
     """Pages through the log as it stood when the first page was read."""
 
-    def __init__(self, conversation: str | None, after: int | LogEntry, until: int) -> None:
-        self._conversation = conversation
+    def __init__(
+        self, runtime: Runtime, conversation: str | None, after: int | LogEntry, until: int
+    ) -> None:
+        self._runtime, self._conversation = runtime, conversation
+        self._after, self._until = after, until
         self._token: int | None = None
-        self.after = after  # moved by the caller, as a page may be read and then not used
-        self._until = until
         self._begun = False
 
-    def page(self, sql: Sql) -> list[log.Logged]:
+    async def next_page(self) -> Iterator[LogEntry] | None:
+        if not (rows := await self._runtime.read(self._read)):
+            return None
+        self._after = rows[-1].position
+        return map(log_entry, rows)
+
+    def _read(self, sql: Connection) -> list[log.Logged]:
         if not self._begun:
             self._until = min(self._until, log.last_position(sql))
             if self._conversation is not None:
                 self._token = Repository(sql).confirmed(self._conversation).token
             self._begun = True
-        after = resume(sql, self.after)
+        after = resume(sql, self._after)
         return [] if self._token == 0 else log.page(sql, after, self._until, token=self._token)
+
+
+class LiveLog(Feed[T]):
+    """The log and then what is added to it, until `stop` is called or the store is closed."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        after: int | LogEntry,
+        topics: Sequence[str],
+        convert: Callable[[log.Logged], T],
+    ) -> None:
+        self._runtime = runtime
+        self._tail = Tail(runtime.transactions, partial(resume, after=after), topics)
+        self._convert = convert
+
+    async def next_page(self) -> Iterator[T] | None:
+        rows = await self._tail.next_rows(self._runtime.read, self._runtime.wait)
+        return map(self._convert, rows) if rows else None
+
+    def stop(self) -> None:
+        self._page = iter(())
+        self._tail.stop()
+
+    async def __aenter__(self) -> "LiveLog[T]":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()

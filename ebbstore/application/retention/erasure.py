@@ -5,7 +5,6 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from ebbstore.application.conversations import lineage
-from ebbstore.application.ids import new_id
 from ebbstore.application.progress import Progress, silent
 from ebbstore.application.queue import submissions
 from ebbstore.application.retention import pending_erasures
@@ -13,14 +12,14 @@ from ebbstore.application.values import sweeping
 from ebbstore.application.values.uploads import Uploads
 from ebbstore.domain import generations
 from ebbstore.domain.records import Receipt, amend
-from ebbstore.infrastructure import logger
+from ebbstore.infrastructure import logger, new_id
 from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit import described
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.transactions import Transactions
-from ebbstore.infrastructure.database.interface import KeysRemain, ReaderInTheWay
+from ebbstore.infrastructure.database.interface import Connection, KeysRemain, ReaderInTheWay
 from ebbstore.infrastructure.eventlog import log, purges
 from ebbstore.projections import (
     conversation_pages,
@@ -30,7 +29,7 @@ from ebbstore.projections import (
     value_retention,
 )
 from ebbstore.projections.lineage import forks as forks_of
-from ebbstore.projections.view import Sql, salted
+from ebbstore.projections.view import salted
 
 _RETRY = timedelta(seconds=1)
 _SERVER_RETRY = timedelta(seconds=10)  # a try may lock the table of keys
@@ -73,25 +72,25 @@ class Erasure:
         """For one that the view calls due. `resume` then takes its key out of the files."""
         confirm = pending_erasures.confirmation(self._transactions, name)
         erased = self._transactions.reclaim(lambda tx: confirm(tx) and _record(tx, name))
-        self._transactions.database.keyring.cache.clear()
+        self._transactions.database.keyring.caches.clear()
         return bool(erased)
 
     def _finish(self, receipts: list[Receipt], progress: Progress) -> list[Receipt]:
-        self._transactions.database.keyring.cache.clear()
+        self._transactions.database.keyring.caches.clear()
         try:
             pending = self._scrub(progress, wait=True)
         except BaseException:
             self._transactions.notice(self._transactions.now(), True)  # the tick finishes it
             raise
 
-        def forks(sql: Sql, token: int) -> tuple[str, ...]:
+        def forks(sql: Connection, token: int) -> tuple[str, ...]:
             return tuple(each.id for each in described.at(sql, forks_of(sql, token)))
 
         return self._transactions.read(
             lambda sql: [amend(r, pending=pending, forks=forks(sql, r.token)) for r in receipts]
         )
 
-    def next_due(self, sql: Sql, now: datetime) -> datetime | None:
+    def next_due(self, sql: Connection, now: datetime) -> datetime | None:
         if not purges.any_pending(sql):
             return None
         return self._retry_at if self._retry_at and time.monotonic() < self._retry_limit else now
@@ -136,7 +135,7 @@ class Erasure:
 _Counts = tuple[int, int, int, int, int, int]
 
 
-def _counts(sql: Sql, token: int, sums: list[int] | None = None) -> _Counts:
+def _counts(sql: Connection, token: int, sums: list[int] | None = None) -> _Counts:
     """In the order of a receipt."""
     owned, alone = value_retention.count_owned(sql, token)
     values, value_bytes, *_ = sums or blobs.owned_alone(sql, token)
@@ -144,7 +143,7 @@ def _counts(sql: Sql, token: int, sums: list[int] | None = None) -> _Counts:
     return events, entries, values, value_bytes, owned - alone, segments.count_in(sql, token)
 
 
-def _held_by(sql: Sql, owner: str) -> dict[int, _Counts]:
+def _held_by(sql: Connection, owner: str) -> dict[int, _Counts]:
     found = described.load(sql, conversation_pages.owned(sql, owner))
     return {each.conversation.token: _counts(sql, each.conversation.token) for each in found}
 

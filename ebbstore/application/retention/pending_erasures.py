@@ -5,23 +5,23 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
-from ebbstore.application.ids import new_id
 from ebbstore.application.runs import retries
 from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.event import Event
 from ebbstore.domain.submission_events import SubmissionAdmitted
+from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit import described
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.transactions import Transactions
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.projections import conversation_pages, streams
-from ebbstore.projections.view import Query, Sql
+from ebbstore.projections.view import PER_QUERY, Query
 
 _BATCH = 32
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
-_PER_QUERY = 1024
 
 
 def condemn(tx: Transaction, owner: str) -> list[str]:
@@ -31,12 +31,12 @@ def condemn(tx: Transaction, owner: str) -> list[str]:
         if conversation.owner != owner:
             raise described.damaged(conversation)
         conversation.condemn(tx.now, new_id())
-    tx.repository.tokens.update(each.token for each in found[:_PER_QUERY])  # to fetch their keys
+    tx.repository.tokens.update(each.token for each in found[:PER_QUERY])  # to fetch their keys
     tx.save(*found)
     return [each.id for each in found]
 
 
-def _over(sql: Sql, query: Query, now: datetime) -> list[str]:
+def _over(sql: Connection, query: Query, now: datetime) -> list[str]:
     """A row that the tick could never act on would keep it going for ever."""
     found = [each.conversation for each in described.load(sql, query)]
     for conversation in found:
@@ -45,11 +45,11 @@ def _over(sql: Sql, query: Query, now: datetime) -> list[str]:
     return [each.id for each in found]
 
 
-def condemned(sql: Sql) -> list[str]:
+def condemned(sql: Connection) -> list[str]:
     return _over(sql, conversation_pages.condemned(_BATCH), _LONG_AGO)
 
 
-def due(sql: Sql, now: datetime) -> list[str]:
+def due(sql: Connection, now: datetime) -> list[str]:
     return _over(sql, conversation_pages.due(now, _BATCH), now)
 
 

@@ -25,13 +25,13 @@ from ebbstore.infrastructure.blobs.bucket.interface import BucketDown
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.transactions import Transactions
-from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE, DiskFull
+from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE, Connection, DiskFull
 from ebbstore.infrastructure.eventlog import purges
 from ebbstore.projections import conversations, queue, stream_retention, value_retention
-from ebbstore.projections.view import Sql, slices
+from ebbstore.projections.view import slices
 
 T = TypeVar("T")
-_Step: TypeAlias = Callable[[Transaction, list[Any]], int | None]
+_Expiring: TypeAlias = Callable[[Transaction, list[Any]], int | None]
 
 BATCH = 256
 _PER_COMMIT = 32
@@ -39,7 +39,7 @@ _SWEEP_STEPS = 64
 
 
 @dataclass(frozen=True)
-class Expiry:
+class Tick:
     transactions: Transactions
     staging: Callable[[], Staging]
     erasure: Erasure
@@ -48,7 +48,7 @@ class Expiry:
     old_objects: OldObjects | None
 
     def next_due(self) -> datetime | None:
-        def earliest(sql: Sql) -> datetime | None:
+        def earliest(sql: Connection) -> datetime | None:
             now = self.transactions.now()
             times = (
                 value_retention.next_due(sql),
@@ -68,8 +68,8 @@ class Expiry:
         now = self.transactions.now()
         if self.merging.is_worthwhile():
             return now
-        sealing = self.old_objects.next_try(now) if self.old_objects else None
-        return min(filter(None, (self.next_due(), sealing)), default=None)
+        encrypting = self.old_objects.next_try(now) if self.old_objects else None
+        return min(filter(None, (self.next_due(), encrypting)), default=None)
 
     def scheduled_tick(self) -> TickReport:
         return self.tick(merge=self.merging.is_worthwhile())
@@ -86,10 +86,10 @@ class Expiry:
                 errors.append(error)
                 return None
 
-        def run(command: _Step, subjects: Sequence[Any]) -> int:
+        def run(command: _Expiring, subjects: Sequence[Any]) -> int:
             return sum(self._run(command, some, errors) for some in slices(subjects, _PER_COMMIT))
 
-        errors.extend(attempt(self._ring, now) or [])
+        errors.extend(attempt(self._release_due, now) or [])
         due_streams = attempt(read, lambda sql: stream_retention.due(sql, now, BATCH)) or []
         unfinished = self._without_message(due_streams) if due_streams else []
         run(lifecycle.review, unfinished)
@@ -108,7 +108,7 @@ class Expiry:
                 attempt(self.uploads.tick)
         if more := bool(attempt(self._is_due)):
             attempt(read, self._require_work)
-        upkeep = any([merge and attempt(self.merging.run), attempt(self._seal_old_objects)])
+        upkeep = any([merge and attempt(self.merging.run), attempt(self._encrypt_old_objects)])
         for error in errors:
             # What found no room is still due, and the next tick has the room that this one made.
             if not (isinstance(error, DiskFull) and more and (expired or swept)):
@@ -118,7 +118,7 @@ class Expiry:
     def salvage_all(self, conversation: str) -> None:
         """Chunks are not copied, so an interrupted stream needs its message before a fork."""
 
-        def find(sql: Sql) -> list[str]:
+        def find(sql: Connection) -> list[str]:
             found = Repository(sql).conversation(conversation)
             found.require_writable()
             return stream_retention.without_message(sql, found.token)
@@ -143,7 +143,7 @@ class Expiry:
         finally:
             staging.discard()
 
-    def _run(self, command: _Step, subjects: list[Any], errors: list[BaseException]) -> int:
+    def _run(self, command: _Expiring, subjects: list[Any], errors: list[BaseException]) -> int:
         """Together, since on a server each read is a round trip with the log locked."""
         with suppress(Exception):  # it comes again below, for its own subject alone
             return self.transactions.write(partial(_on, command, subjects))
@@ -166,11 +166,11 @@ class Expiry:
             return [stream.id for stream in found if not stream.kept]
         return ids
 
-    def _ring(self, now: datetime) -> list[StoreCorrupt]:
+    def _release_due(self, now: datetime) -> list[StoreCorrupt]:
         due = self.transactions.read(queue.next_due)
-        return self.transactions.write(submissions.ring) if due and due <= now else []
+        return self.transactions.write(submissions.release_all_due) if due and due <= now else []
 
-    def _expire_on_full_disk(self, command: _Step, subject: list[Any]) -> int:
+    def _expire_on_full_disk(self, command: _Expiring, subject: list[Any]) -> int:
         """An expiry takes room before it gives any, so each is followed through before the next."""
         reclaim, expire = self.transactions.reclaim, partial(_on, command, subject)
         if command is lifecycle.expire_chunks:
@@ -183,9 +183,9 @@ class Expiry:
         sweeping.sweep(self.transactions)
         return done
 
-    def _seal_old_objects(self) -> int:
+    def _encrypt_old_objects(self) -> int:
         with suppress(BucketDown):
-            return self.old_objects.seal_some() if self.old_objects else 0
+            return self.old_objects.encrypt_some() if self.old_objects else 0
         return 0
 
     def _is_due(self) -> bool:
@@ -195,7 +195,7 @@ class Expiry:
     def _is_untidy(self) -> bool:
         return self._is_due() or self.transactions.read(purges.any_pending)
 
-    def _require_work(self, sql: Sql) -> None:
+    def _require_work(self, sql: Connection) -> None:
         """A deadline that has passed with no work behind it would keep the tick going for ever."""
         now = self.transactions.now()
 
@@ -217,11 +217,11 @@ class Expiry:
                 raise StoreCorrupt("The deadlines of uploads are damaged. Restore a backup.")
 
 
-def _on(command: _Step, subjects: list[Any], tx: Transaction) -> int:
+def _on(command: _Expiring, subjects: list[Any], tx: Transaction) -> int:
     return int(command(tx, subjects) or 0)
 
 
-def _stream_has_work(sql: Sql, id: str, now: datetime) -> bool:
+def _stream_has_work(sql: Connection, id: str, now: datetime) -> bool:
     stream = Repository(sql).find(id)
     if stream and not stream.settled:
         return bool(stream.due and stream.due <= now)

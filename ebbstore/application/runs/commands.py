@@ -18,8 +18,8 @@ from ebbstore.domain.submission import Fence, Submission
 from ebbstore.domain.submission_events import SubmissionSpawned, SubmissionWaitElapsed
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.projections import queue
-from ebbstore.projections.view import Sql
 
 Answer: TypeAlias = OutputRecorded | SubmissionWaitElapsed | Submission
 
@@ -45,7 +45,7 @@ def _signalled(repository: Repository, run: Submission, name: str) -> Event | No
     return next(filter(None, brought), own)
 
 
-def step_result(sql: Sql, fence: Fence, name: str, is_new: bool) -> OutputRecorded | None:
+def step_result(sql: Connection, fence: Fence, name: str, is_new: bool) -> OutputRecorded | None:
     """An attempt that has lost its submission learns of it here, before it has any effect.
 
     `is_new` says that nothing can have been recorded under the name.
@@ -54,7 +54,7 @@ def step_result(sql: Sql, fence: Fence, name: str, is_new: bool) -> OutputRecord
     # A replay finds its step and checks its fence in one query.
     if recorded := None if is_new else Repository(sql).marked(token, mark, fence.claimed):
         return runs.step_result(recorded)
-    progress = queue.progress(sql, [fence.entry]).get(fence.entry)
+    progress = queue.statuses(sql, [fence.entry]).get(fence.entry)
     if not progress or progress[:2] != ("running", fence.claimed):
         submissions.owned_in(Repository(sql), fence)
         return runs.step_result(Repository(sql).marked(token, mark))
@@ -99,7 +99,7 @@ def signal(tx: Transaction, draft: Draft, limits: Limits) -> AnyEntry:
     return draft.entry
 
 
-def answer(sql: Sql, fence: Fence, wait: Wait) -> Answer | Wait:
+def answer(sql: Connection, fence: Fence, wait: Wait) -> Answer | Wait:
     """What is recorded for a wait, or else the wait as it first began."""
     owned = submissions.owned_in(repository := Repository(sql), fence)
     return _answer(repository, owned, wait)
@@ -137,7 +137,7 @@ def elapse(tx: Transaction, fence: Fence, wait: Wait) -> Answer | Wait:
     return _answer(tx.repository, owned, wait)
 
 
-def require_no_deadlock(sql: Sql, fence: Fence, id: str) -> None:
+def require_no_deadlock(sql: Connection, fence: Fence, id: str) -> None:
     """A waiting submission holds back its line, so nothing behind it could ever settle."""
     repository, awaited, seen = Repository(sql), [id], set()
     while awaited:
@@ -176,7 +176,7 @@ def _is_over(tx: Transaction, owned: Submission, wait: Wait) -> bool:
     return wait.until is not None and wait.until <= tx.now
 
 
-def child(sql: Sql, fence: Fence, name: str) -> records.Submission | None:
+def child(sql: Connection, fence: Fence, name: str) -> records.Submission | None:
     submissions.owned_in(repository := Repository(sql), fence)
     found = _child(repository, fence, name)
     return found.record() if found else None

@@ -1,9 +1,9 @@
 """Gives a failed or aborted submission a successor, which goes on from its finished work."""
 
 from ebbstore.application.conversations import changes
-from ebbstore.application.ids import new_id
 from ebbstore.application.queue import submissions
 from ebbstore.application.values import deadlines
+from ebbstore.application.values.uploads import is_spooled
 from ebbstore.application.writing import entries
 from ebbstore.application.writing.entries import Draft
 from ebbstore.domain import submission_events as events
@@ -15,6 +15,7 @@ from ebbstore.domain.records import SubmissionState as State
 from ebbstore.domain.records import Wait, amend
 from ebbstore.domain.refs import ValueExpired, is_inline
 from ebbstore.domain.submission import Submission
+from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.projections import aggregates, queue, steps, value_retention
 
@@ -78,7 +79,7 @@ def _run_of(tx: Transaction, asked: Submission) -> list[Submission]:
     if _successor(tx, host):
         return [asked]
     guests = tx.repository.submissions(queue.once_joined(host.origin.token, host.id))
-    shown = aggregates.shown(tx.sql, [each.id for each in guests]) if guests else {}
+    shown = aggregates.shown(tx.sql, [each.id for each in guests])
     return [host, *(each for each in guests if each.id == asked.id or shown[each.id][1])]
 
 
@@ -90,7 +91,7 @@ def _replace(tx: Transaction, old: Submission, parent: str | None, limits: Limit
     _require_values(tx, old.origin)
     for event in outputs:
         _require_values(tx, event)
-    ready = bool(old.joined_to) or not submissions.is_spooled(tx, new)
+    ready = bool(old.joined_to) or not is_spooled(tx, new)
     added = entries.add(tx, Draft(new.starting(ready=ready)), limits)
     assert isinstance(added, Submission)
     hidden = [old.id]
@@ -116,7 +117,7 @@ def _require_values(tx: Transaction, event: ValueEvent) -> None:
                     if isinstance(event, OutputRecorded)
                     else "an attachment"
                 )
-                expired = deadlines.expired_ref(tx.sql, event.entry, slot, tx.now)
+                (expired,) = deadlines.expired_refs(tx.sql, [(event.entry, slot)], tx.now)
                 raise ValueExpired(
                     expired,
                     f"A retry needs {what}. Admitting the message anew would run all of its steps "

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 from ebbstore.application.runs import commands
 from ebbstore.application.runs.operations import Operations
 from ebbstore.application.runtime import Runtime
-from ebbstore.application.values.reading import Owned
+from ebbstore.application.values.reading import Owned, with_small_parts
 from ebbstore.application.writing import drafts
 from ebbstore.application.writing.units import Unit
 from ebbstore.domain.errors import StorageError
 from ebbstore.domain.output import OutputRecorded
 from ebbstore.domain.records import Wait
-from ebbstore.domain.refs import deserialise, is_file, is_inline, or_scalar
+from ebbstore.domain.refs import ValueExpired, deserialise, is_file, is_inline, or_scalar
 from ebbstore.domain.submission import Fence
 from ebbstore.domain.text import to_bytes
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.telemetry import traces
 from ebbstore.infrastructure.threads.signal import Signal
-from ebbstore.projections.view import Sql
 
 _TRIES, _PAUSE = 20, 0.5
 
@@ -78,7 +78,7 @@ class Steps:
     async def wait(self, wait: Wait) -> commands.Answer:
         runtime, fence = self._runtime, self._fence
 
-        def look(sql: Sql) -> commands.Answer | Wait:
+        def look(sql: Connection) -> commands.Answer | Wait:
             answer = commands.answer(sql, fence, wait)
             if isinstance(answer, Wait) and wait.kind == "submission":
                 commands.require_no_deadlock(sql, fence, wait.name)
@@ -95,10 +95,14 @@ class Steps:
             await self._operations.take_turn(operation, commands.arrival(answer))
             return answer
 
-    def _replayed(self, sql: Sql, name: str, is_new: bool) -> _Replayed | None:
+    def _replayed(self, sql: Connection, name: str, is_new: bool) -> _Replayed | None:
         if (event := commands.step_result(sql, self._fence, name, is_new)) is None:
             return None
-        return _Replayed(event, self._runtime.engine.values.retained(sql, event, 0, load=True))
+        values = self._runtime.engine.values
+        (owned,) = with_small_parts(sql, [values.owned(event, 0)])
+        for ref in values.expired(sql, [owned]):
+            raise ValueExpired(ref)
+        return _Replayed(event, owned)
 
     async def value(self, event: OutputRecorded) -> Any:
         resolve = self._runtime.engine.values.resolve

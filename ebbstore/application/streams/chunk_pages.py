@@ -16,35 +16,33 @@ from ebbstore.domain.text import join_surrogates
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transactions import Transactions
-from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE
+from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE, Connection
 from ebbstore.projections import stream_retention
-from ebbstore.projections.view import Sql, slices
-
-_PER_QUERY = 1024
+from ebbstore.projections.view import slices
 
 
-class Page(NamedTuple):
+class ChunkPage(NamedTuple):
     chunks: list[bytes]
-    progress: segments.Progress
+    progress: segments.Extent
 
 
-def page(sql: Sql, started: StreamStarted, seq: int, now: datetime) -> Page:
-    progress = segments.progress_of(sql, started)
+def page(sql: Connection, started: StreamStarted, seq: int, now: datetime) -> ChunkPage:
+    progress = segments.extent_of(sql, started)
     if progress.state != State.STREAMING:
         require_chunks(sql, started, now)
     elif seq >= progress.stored:
-        return Page([], progress)
+        return ChunkPage([], progress)
     chunks = segments.page(sql, started, seq)
     if not chunks and seq < progress.stored:
         raise segments.missing(started, seq)
-    return Page(chunks, progress)
+    return ChunkPage(chunks, progress)
 
 
 def fetch(
-    sql: Sql, ids: list[str], now: datetime
+    sql: Connection, ids: list[str], now: datetime
 ) -> list[tuple[records.Stream, list[records.Chunk] | None]]:
     found: dict[str, tuple[records.Stream, list[records.Chunk] | None]] = {}
-    for streams in slices(Repository(sql).find_many(list(set(ids)), "stream"), _PER_QUERY):
+    for streams in slices(Repository(sql).find_many(list(set(ids)), "stream")):
         kept = stream_retention.kept(sql, [each.origin.entry for each in streams], now)
         stored = segments.whole(sql, [each.origin for each in streams if each.origin.entry in kept])
         deadlines.confirm_chunks(sql, [s for s in streams if s.origin.entry not in stored], now)
@@ -62,9 +60,9 @@ def fetch(
     return [found[id] for id in ids]
 
 
-def require_viewed(sql: Sql, stream: records.Stream, entry: int) -> None:
+def require_viewed(sql: Connection, stream: records.Stream, entry: int) -> None:
     """Readers go by the view for where a stream ends, and how."""
-    if segments.progress(sql, [entry]).get(entry) != (stream.state, stream.chunk_count):
+    if segments.extents(sql, [entry]).get(entry) != (stream.state, stream.chunk_count):
         raise damaged_view(stream.id)
 
 
@@ -72,7 +70,7 @@ def damaged_view(id: str) -> StoreCorrupt:
     return StoreCorrupt(f"The view of stream {id} is damaged. {REBUILD_OR_RESTORE}")
 
 
-def require_chunks(sql: Sql, started: StreamStarted, now: datetime) -> None:
+def require_chunks(sql: Connection, started: StreamStarted, now: datetime) -> None:
     if stream_retention.is_expired(sql, started.entry, now):
         stream = Repository(sql).entry(started.originator_id, "stream")
         deadlines.confirm_chunks(sql, [stream], now)

@@ -11,8 +11,8 @@ from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.blobs.table import Prepared
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.transaction import Transaction
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.projections import stream_retention
-from ebbstore.projections.view import Sql
 
 
 def _author(tx: Transaction, stream: Stream) -> Submission | None:
@@ -60,7 +60,7 @@ def salvage(tx: Transaction, id: str, message: Prepared) -> None:
         tx.save(stream)
 
 
-def with_expired_chunks(sql: Sql, streams: list[Stream], now: datetime) -> list[Stream]:
+def with_expired_chunks(sql: Connection, streams: list[Stream], now: datetime) -> list[Stream]:
     if due := [stream for stream in streams if stream.can_expire_chunks(now)]:
         kept = stream_retention.kept(sql, [stream.origin.entry for stream in due], now)
         due = [stream for stream in due if stream.origin.entry not in kept]
@@ -89,12 +89,12 @@ def expire_chunks(tx: Transaction, ids: list[str]) -> int:
 def end_if_live(
     tx: Transaction, started: StreamStarted, message: Prepared, error: str | None
 ) -> None:
-    if segments.progress_of(tx.sql, started).state == State.STREAMING:
+    if segments.extent_of(tx.sql, started).state == State.STREAMING:
         end(tx, started, message, error)
 
 
 def require_stored(tx: Transaction, started: StreamStarted, appended: int) -> None:
     """Refuse an attempt's success if its stream ended before some of its chunks were stored."""
-    state, stored = segments.progress_of(tx.sql, started)
+    state, stored = segments.extent_of(tx.sql, started)
     if stored < appended:
         raise started.refusal(state)

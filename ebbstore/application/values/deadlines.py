@@ -14,36 +14,43 @@ from ebbstore.domain.refs import Ref, is_inline
 from ebbstore.domain.retention import ValueLifetime
 from ebbstore.domain.stream import Stream
 from ebbstore.infrastructure.commit.repository import Repository
-from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE
+from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE, Connection
 from ebbstore.infrastructure.eventlog import log, mapper
 from ebbstore.projections import pauses, pins, queue, value_retention
-from ebbstore.projections.view import Sql
+from ebbstore.projections.view import slices
 
 _Needs: TypeAlias = tuple[datetime, list[Event]]
 """What an expiry took: its deadline, and these events."""
 
 
-def expired_ref(sql: Sql, position: int, slot: int, now: datetime) -> Ref:
-    """The ref of a value that a view calls expired."""
-    for entry, recorded in Repository(sql).replay([position]):
-        for ref in entry.refs()[slot : slot + 1]:
-            if ref.expires_at and (recorded or _are_over(sql, [(entry, ref.expires_at)], now)):
-                return ref
-    raise _damaged(position)
+def expired_refs(sql: Connection, places: list[tuple[int, int]], now: datetime) -> list[Ref]:
+    """The refs of the values that a view calls expired, given by their entries and slots."""
+    replayed = Repository(sql).replay([position for position, _ in places]) if places else []
+    entries = {each.entry.origin.entry: each for each in replayed}
+    refs: list[Ref] = []
+    unrecorded = []
+    for position, slot in places:
+        entry, recorded = entries.get(position, (None, False))
+        if not entry or not (own := entry.refs()[slot : slot + 1]) or not own[0].expires_at:
+            raise _damaged(position)
+        refs += own
+        unrecorded += [] if recorded else [(entry, own[0].expires_at)]
+    if unrecorded and not _are_over(sql, unrecorded, now):
+        raise _damaged(unrecorded[0][0].origin.entry)
+    return refs
 
 
-def confirm_page(sql: Sql, entries: list[Entry], now: datetime) -> None:
+def confirm_page(sql: Connection, entries: list[Entry], now: datetime) -> None:
     """An expiry that the tick has recorded is borne out by the deadline in the entry's own ref."""
-    if expired := [entry for entry in entries if entry.expired]:
-        recorded = value_retention.recorded(sql, [entry.position for entry in expired])
-        for entry in expired:
-            deadline = entry.ref and entry.ref.expires_at
-            if not (entry.position in recorded and deadline and deadline <= now):
-                expired_ref(sql, entry.position, 0, now)
+    for some in slices([entry for entry in entries if entry.expired]):
+        recorded = value_retention.recorded(sql, [entry.position for entry in some])
+        past = {e.position for e in some if e.ref and e.ref.expires_at and e.ref.expires_at <= now}
+        doubtful = {entry.position for entry in some} - (recorded & past)
+        expired_refs(sql, [(position, 0) for position in doubtful], now)
 
 
 def due_owners(
-    sql: Sql, lifetimes: dict[int, list[ValueLifetime]], now: datetime
+    sql: Connection, lifetimes: dict[int, list[ValueLifetime]], now: datetime
 ) -> list[AnyEntry]:
     """The entries with these rows in the view, all of whose values with a deadline may go now."""
     replayed = {each.entry.origin.entry: each for each in Repository(sql).replay(list(lifetimes))}
@@ -67,7 +74,7 @@ def due_owners(
     return [entry for entry, _ in found]
 
 
-def confirm_chunks(sql: Sql, streams: list[Stream], now: datetime) -> None:
+def confirm_chunks(sql: Connection, streams: list[Stream], now: datetime) -> None:
     """For streams whose chunks a view calls expired."""
     needs: list[_Needs] = []
     for stream in streams:
@@ -79,7 +86,7 @@ def confirm_chunks(sql: Sql, streams: list[Stream], now: datetime) -> None:
         raise _damaged(streams[0].origin.entry)
 
 
-def of_own_values(sql: Sql, entries: list[AnyEntry], now: datetime) -> dict[str, datetime]:
+def of_own_values(sql: Connection, entries: list[AnyEntry], now: datetime) -> dict[str, datetime]:
     """By id, the deadline that each settled entry's own value would have if nothing held it now."""
     dated = [
         (entry, refs[0].expires_at)
@@ -90,12 +97,14 @@ def of_own_values(sql: Sql, entries: list[AnyEntry], now: datetime) -> dict[str,
     return {entry.id: need[0] for (entry, _), need in zip(dated, needs, strict=True) if need}
 
 
-def _are_over(sql: Sql, due: list[tuple[AnyEntry, datetime]], now: datetime) -> bool:
+def _are_over(sql: Connection, due: list[tuple[AnyEntry, datetime]], now: datetime) -> bool:
     needs = [need for need in _needs(sql, due, now) if need and need[0] <= now]
     return len(needs) == len(due) and not _is_any_pinned(sql, needs)
 
 
-def _needs(sql: Sql, dated: list[tuple[AnyEntry, datetime]], now: datetime) -> list[_Needs | None]:
+def _needs(
+    sql: Connection, dated: list[tuple[AnyEntry, datetime]], now: datetime
+) -> list[_Needs | None]:
     """For entries with their first deadlines. None for one that an unsettled submission holds."""
     carriers: list[ValueEvent] = [
         entry.kept if isinstance(entry, Stream) and entry.kept else entry.origin
@@ -118,7 +127,7 @@ def _needs(sql: Sql, dated: list[tuple[AnyEntry, datetime]], now: datetime) -> l
 
 
 def _pauses(
-    sql: Sql, carriers: list[ValueEvent], now: datetime
+    sql: Connection, carriers: list[ValueEvent], now: datetime
 ) -> dict[int, list[tuple[int, tuple[datetime, datetime]]]]:
     """By token, each pause's last position and its times. One that still lasts ends now."""
     found: dict[int, list[tuple[int, tuple[datetime, datetime]]]] = {c.token: [] for c in carriers}
@@ -133,7 +142,7 @@ def _pauses(
     return found
 
 
-def _is_any_pinned(sql: Sql, needs: list[_Needs]) -> bool:
+def _is_any_pinned(sql: Connection, needs: list[_Needs]) -> bool:
     pinned, positions = pins.find(sql, list({events[0].token for _, events in needs}))
     return any(
         _pin_keeps(sql, token in pinned, positions.get(token), deadline, events)
@@ -143,7 +152,7 @@ def _is_any_pinned(sql: Sql, needs: list[_Needs]) -> bool:
 
 
 def _pin_keeps(
-    sql: Sql, pinned: bool, position: int | None, deadline: datetime, needed: list[Event]
+    sql: Connection, pinned: bool, position: int | None, deadline: datetime, needed: list[Event]
 ) -> bool:
     """A pin keeps all but what had expired by then."""
     token = needed[0].token

@@ -1,4 +1,4 @@
-"""The objects that format 1 left unsealed in a bucket."""
+"""The objects that format 1 left unencrypted in a bucket."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.database import settings
 from ebbstore.infrastructure.format1 import sidecars as old_blobs
 
-UNSEALED = "has_unsealed_objects"
+UNENCRYPTED = "has_unsealed_objects"
 _BATCH = 16
 
 
 @dataclass
 class OldObjects:
-    """Seals what format 1 uploaded: each value is stored anew, and its old objects are deleted."""
+    """Encrypts what format 1 uploaded: it stores each value anew, and deletes its old objects."""
 
     uploads: Uploads
     staging: Callable[[], Staging]
@@ -33,21 +33,21 @@ class OldObjects:
 
     @property
     def may_remain(self) -> bool:
-        return bool(self.uploads.transactions.database.settings.get(UNSEALED))
+        return bool(self.uploads.transactions.database.settings.get(UNENCRYPTED))
 
     def next_try(self, now: datetime) -> datetime | None:
         if self._is_stuck or not self.may_remain:
             return None
         return now + timedelta(seconds=self.uploads.objects.bucket.backoff())
 
-    def seal_all(self, progress: Progress) -> None:
+    def encrypt_all(self, progress: Progress) -> None:
         if self.may_remain:
             self._after, done = "", 0
-            total = self.uploads.transactions.read(old_blobs.count_unsealed)
-            while sealed := self.seal_some():
-                progress("objects", done := done + sealed, total)
+            total = self.uploads.transactions.read(old_blobs.count_unencrypted)
+            while encrypted := self.encrypt_some():
+                progress("objects", done := done + encrypted, total)
 
-    def seal_some(self) -> int:
+    def encrypt_some(self) -> int:
         """A copy of the database leaves them alone, since they are the original's."""
         if not self.may_remain:
             return 0
@@ -57,13 +57,13 @@ class OldObjects:
                 logger.warning("The objects from format 1 are not encrypted yet. %s", NOT_ORIGINAL)
             return 0
         read = self.uploads.transactions.read
-        found = read(partial(old_blobs.unsealed, after=self._after, limit=_BATCH))
+        found = read(partial(old_blobs.unencrypted, after=self._after, limit=_BATCH))
         for blob in found:
             try:
-                self._seal(blob)
+                self._encrypt(blob)
             except ValueCorrupt as error:
-                # It is no damage if the value has gone, or another process has sealed it.
-                if blob in read(partial(old_blobs.unsealed, after=self._after, limit=1)):
+                # It is no damage if the value has gone, or another process has encrypted it.
+                if blob in read(partial(old_blobs.unencrypted, after=self._after, limit=1)):
                     logger.error("An object was left as it is. %s", error)
             self._after = blob.id
         if not found:
@@ -73,13 +73,13 @@ class OldObjects:
     def _finish(self) -> None:
         transactions = self.uploads.transactions
         pending = self.uploads.delete_all_garbage()
-        if transactions.read(old_blobs.count_unsealed) + len(pending):
+        if transactions.read(old_blobs.count_unencrypted) + len(pending):
             self._is_stuck = not self.uploads.objects.bucket.backoff()
         else:
-            transactions.write(lambda tx: settings.put(tx.sql, **{UNSEALED: ""}))
-            transactions.database.settings[UNSEALED] = ""
+            transactions.write(lambda tx: settings.put(tx.sql, **{UNENCRYPTED: ""}))
+            transactions.database.settings[UNENCRYPTED] = ""
 
-    def _seal(self, blob: blobs.Blob) -> None:
+    def _encrypt(self, blob: blobs.Blob) -> None:
         def pieces() -> Iterator[bytes]:
             get = partial(self.uploads.objects.get, blob.id, blob.layout or b"")
             for run in parts.checked_runs(blob.id, blob.size, get):
@@ -87,7 +87,7 @@ class OldObjects:
 
         def replace(tx: Transaction) -> None:
             current = blobs.find(tx.sql, value.measure.sha256)
-            if current and current.id == blob.id:  # else it has gone, or been sealed, meanwhile
+            if current and current.id == blob.id:  # else it has gone, or been encrypted, meanwhile
                 blobs.keep(tx, value)
 
         staging = self.staging()

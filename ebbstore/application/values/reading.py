@@ -2,17 +2,18 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
-from ebbstore.application.values.deadlines import expired_ref
+from ebbstore.application.values import deadlines
 from ebbstore.domain import checks
 from ebbstore.domain.entry import ValueEvent
-from ebbstore.domain.errors import InvalidInput, StoreCorrupt, ValueMissing
+from ebbstore.domain.errors import EbbstoreError, InvalidInput, StoreCorrupt, ValueMissing
 from ebbstore.domain.refs import PART_BYTES, Ref, Value, ValueExpired, deserialise, is_inline
 from ebbstore.domain.text import to_bytes
 from ebbstore.infrastructure.blobs import parts
@@ -20,14 +21,16 @@ from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.blobs.bucket.objects import Objects
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transactions import Transactions
+from ebbstore.infrastructure.database.interface import Connection, damaged_view
 from ebbstore.infrastructure.encryption import AESGCM
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.projections import value_retention
-from ebbstore.projections.view import Sql
+from ebbstore.projections.view import slices
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
+PAGE = 100
 _REF_ID = re.compile(f"({checks.ID.pattern})" r"\.([0-9]{1,9})")
 
 
@@ -45,27 +48,59 @@ class Values:
 
         `load` is for a caller that reads it at once.
         """
-        if not (match := _REF_ID.fullmatch(id := id_of(ref))):
-            raise checks.no_such("value", id)
-        owner, slot = match[1], int(match[2])
+        (found,) = self.page([id_of(ref)], load=load)
+        if isinstance(found, EbbstoreError):
+            raise found
+        return found
 
-        def find(sql: Sql) -> Owned:
-            event = Repository(sql).value_event(owner)
-            if event is None or slot >= len(event.refs()):
-                raise checks.no_such("value", id)
-            return self.retained(sql, event, slot, load=load)
+    def page(self, ids: Sequence[str], *, load: bool = True) -> list["Owned | EbbstoreError"]:
+        """The first few MiB of these values in a few queries, each one or else its error."""
+        ids = ids[:PAGE]
+        try:
+            return self.transactions.read(partial(self._find, ids=ids, load=load))
+        except StoreCorrupt as error:  # one damaged row must not fail the others
+            return self.page(ids[: len(ids) // 2], load=load) if ids[1:] else [error]
 
-        return self.transactions.read(find)
-
-    def retained(self, sql: Sql, event: ValueEvent, slot: int, *, load: bool) -> "Owned":
-        owned = self.owned(event, slot)
-        if not is_inline(owned.ref.kind, owned.ref.size):
-            owned.require(sql)
-        return with_small_parts(sql, [owned])[0] if load else owned
+    def each(self, ids: Sequence[str]) -> Iterator["Owned | EbbstoreError"]:
+        while ids:
+            yield from (found := self.page(ids))
+            ids = ids[len(found) :]
 
     def owned(self, event: ValueEvent, slot: int) -> "Owned":
         ref = event.refs()[slot]
         return Owned(self, event.entry, slot, ref, event.exact or ref.preview)
+
+    def _find(
+        self, sql: Connection, ids: Sequence[str], load: bool
+    ) -> list["Owned | EbbstoreError"]:
+        owners = {found[1] for id in ids if (found := _REF_ID.fullmatch(id))}
+        events, wanted = Repository(sql).value_events(list(owners)), set(ids)
+        known = {
+            ref.id: self.owned(event, slot)
+            for event in events
+            for slot, ref in enumerate(event.refs())
+            if ref.id in wanted
+        }
+        ids = next(parts.groups(ids, lambda id: known[id].ref.size if id in known else 0))
+        chosen = [known[id] for id in dict.fromkeys(ids) if id in known]
+        expired = {ref.id: ValueExpired(ref) for ref in self.expired(sql, chosen)}
+        chosen = [each for each in chosen if each.ref.id not in expired]
+        known = {each.ref.id: each for each in (with_small_parts(sql, chosen) if load else chosen)}
+        return [known.get(id) or expired.get(id) or checks.no_such("value", id) for id in ids]
+
+    def expired(self, sql: Connection, values: list["Owned"]) -> list[Ref]:
+        """The refs of those that have expired."""
+        stored = [each for each in values if not is_inline(each.ref.kind, each.ref.size)]
+        lifetimes = value_retention.of_entries(sql, [each.entry for each in stored])
+        now, over = self.now(), []
+        for each in stored:
+            if lifetime := lifetimes.get(place := (each.entry, each.slot)):
+                over += [place] if lifetime.is_over(now) else []
+            elif log.at(sql, each.entry):
+                raise damaged_view(f"value {each.ref.id}")
+            else:
+                raise checks.no_such("value", each.ref.id)
+        return deadlines.expired_refs(sql, over, now)
 
 
 def id_of(ref: object) -> str:
@@ -82,7 +117,7 @@ class Owned(NamedTuple):
     slot: int
     ref: Ref
     text: str = ""
-    loaded: tuple[str, AESGCM | None, parts.Part] | None = None  # its only part, still sealed
+    loaded: tuple[str, AESGCM, parts.Part] | None = None  # its only part, still encrypted
 
     def value(self) -> Value:
         return deserialise(self.ref.kind, checked(self.ref, b"".join(self.pieces())))
@@ -99,8 +134,9 @@ class Owned(NamedTuple):
             return [parts.unpack(self.ref.id, self.ref.size, *self.loaded)]
         count, objects = min(count, parts.count(self.ref.size) - first), self.values.objects
 
-        def locate(sql: Sql) -> tuple[blobs.Blob, AESGCM | None, list[parts.Part]]:
-            self.require(sql)
+        def locate(sql: Connection) -> tuple[blobs.Blob, AESGCM | None, list[parts.Part]]:
+            for ref in self.values.expired(sql, [self]):
+                raise ValueExpired(ref)
             if (blob := blobs.find(sql, self.ref.sha256)) is None:
                 raise self._missing()
             cipher = parts.unwrap(sql, self.ref.sha256, blob.wrapped)
@@ -114,34 +150,23 @@ class Owned(NamedTuple):
             tried, (blob, cipher, run) = blob.id, self.values.transactions.read(locate)
         if not run or [part.number for part in run] != list(range(first, first + len(run))):
             raise self._missing()
-        # Only an object that format 1 uploaded has no key. A part that the migration sealed may
+        # Only an object that format 1 uploaded has no key. A part that the migration encrypted may
         # have its plain length, and would pass for one. A store with a key has no such object.
         is_keyed = self.values.transactions.database.keyring.is_keyed
         if not cipher and (blob.wrapped or not blob.layout or is_keyed):
             raise parts.damaged(self.ref.id, "its key cannot be read")
         return [parts.unpack(self.ref.id, self.ref.size, blob.id, cipher, part) for part in run]
 
-    def require(self, sql: Sql) -> None:
-        found = value_retention.lifetimes(sql, self.entry, self.slot)
-        if not found:
-            if log.at(sql, self.entry):
-                raise StoreCorrupt(f"Value {self.ref.id} has no view row. Run `ebbstore rebuild`.")
-            raise checks.no_such("value", self.ref.id)
-        for lifetime in found:
-            if lifetime.is_over(now := self.values.now()):
-                raise ValueExpired(expired_ref(sql, self.entry, self.slot, now))
-
     def _missing(self) -> ValueMissing:
         return ValueMissing(f"The bytes of value {self.ref.id} are missing. Restore a backup.")
 
 
-def with_small_parts(sql: Sql, retained: list[Owned]) -> list[Owned]:
+def with_small_parts(sql: Connection, retained: list[Owned]) -> list[Owned]:
     """Those of one part get it now, if the database has it and its key."""
     refs = [owned.ref for owned in retained]
     small = [r.sha256 for r in refs if r.size <= PART_BYTES and not is_inline(r.kind, r.size)]
-    found = blobs.first_parts(sql, small) if small else {}
-    sealed = {sha256: row for sha256, row in found.items() if row[1]}
-    return [owned._replace(loaded=sealed.get(owned.ref.sha256)) for owned in retained]
+    found = {k: v for some in slices(small, PAGE) for k, v in blobs.first_parts(sql, some).items()}
+    return [Owned(*owned[:-1], found.get(owned.ref.sha256)) for owned in retained]
 
 
 def checked(ref: Ref, data: bytes) -> bytes:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from ebbstore.application.values.reading import Owned, ValueFile
 from ebbstore.domain import checks
 from ebbstore.domain.errors import InvalidInput, LimitExceeded
-from ebbstore.domain.match import Match
+from ebbstore.domain.records import Match
 from ebbstore.domain.refs import PART_BYTES, Kind
 from ebbstore.domain.text import compact_json, to_bytes, to_text
 

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import partial
 
-from ebbstore.application.ids import new_id
 from ebbstore.application.values import sweeping
 from ebbstore.domain import checks
 from ebbstore.domain.errors import Conflict, LimitExceeded
@@ -23,14 +22,15 @@ from ebbstore.domain.refs import (
     serialise,
 )
 from ebbstore.domain.text import CONTAINERS, INLINE_BYTES, MAX_NESTING
+from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.blobs import parts
 from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.blobs.table import Prepared
 from ebbstore.infrastructure.commit.transactions import Transactions
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.encryption import AESGCM, new_key
 from ebbstore.infrastructure.threads.pool import Pool, Task, collect
 from ebbstore.infrastructure.threads.signal import Signal
-from ebbstore.projections.view import Sql
 
 _HELD_BYTES = 2 * 2**20
 _TASK_BYTES = 16 * 1024
@@ -188,7 +188,7 @@ class Staging:
         # Noted first, so that they are discarded even if the commit's fate is unknown.
         self._staged += [value.blob for value in self._holding if value.blob and not value.staged]
 
-        def stage(sql: Sql) -> None:
+        def stage(sql: Connection) -> None:
             for blob in earlier:
                 blobs.lease(sql, now, blob, first=False)
             for value in self._holding:

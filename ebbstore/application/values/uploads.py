@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
 
-from ebbstore.application.ids import new_id
-from ebbstore.application.queue import submissions
 from ebbstore.application.values import sweeping
 from ebbstore.domain.errors import ValueCorrupt
-from ebbstore.infrastructure import logger
+from ebbstore.domain.records import SubmissionState as State
+from ebbstore.domain.submission import Submission
+from ebbstore.infrastructure import logger, new_id
 from ebbstore.infrastructure.blobs import parts, uploads
 from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.blobs.bucket import old_versions
@@ -20,8 +20,9 @@ from ebbstore.infrastructure.blobs.bucket.objects import Objects
 from ebbstore.infrastructure.blobs.table import Prepared
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.transactions import Transactions
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.projections import value_retention
-from ebbstore.projections.view import Sql, micros
+from ebbstore.projections.view import micros
 
 _PER_TICK = 16
 
@@ -31,7 +32,7 @@ class Uploads:
     transactions: Transactions
     objects: Objects
 
-    def next_due(self, sql: Sql, now: datetime) -> datetime | None:
+    def next_due(self, sql: Connection, now: datetime) -> datetime | None:
         due, backoff = blobs.next_due(sql, bucket=True), self.objects.bucket.backoff()
         return max(due, now + timedelta(seconds=backoff)) if due and backoff else due
 
@@ -74,7 +75,7 @@ class Uploads:
         def finish(tx: Transaction) -> int:
             fingerprint = uploads.finish(tx, source, target, size, layout)
             owners = value_retention.attached_to(tx.sql, fingerprint) if fingerprint else ()
-            return sum(submissions.ready(tx, position) for position in owners)
+            return sum(ready(tx, position) for position in owners)
 
         readied = write(finish)
         sweeping.sweep(self.transactions, steps=0 if size < 2**20 else None, trim=False)
@@ -175,3 +176,18 @@ class Uploads:
         self.objects.delete(garbage)
         old_versions.prune(self.objects)  # while the garbage is still due, so the tick would retry
         self.transactions.write(lambda tx: uploads.forget(tx, [blob for blob, _ in garbage]))
+
+
+def is_spooled(tx: Transaction, submission: Submission) -> bool:
+    found = [blobs.find(tx.sql, ref.sha256) for ref in submission.origin.attachments]
+    return any(blob and blob.state == "spooled" for blob in found)
+
+
+def ready(tx: Transaction, position: int) -> bool:
+    """Make a submission ready, if none of its attachments still waits for the bucket."""
+    submission = tx.repository.submission(position)
+    if submission is None or submission.state is not State.UNREADY or is_spooled(tx, submission):
+        return False
+    submission.ready(tx.now)
+    tx.save(submission)
+    return True

@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Self
 
-from ebbstore.api.bridge import finish
 from ebbstore.application.runtime import Runtime
 from ebbstore.application.writing import entries
 from ebbstore.application.writing.entries import Draft
@@ -19,7 +18,7 @@ from ebbstore.domain.errors import Conflict
 from ebbstore.infrastructure.commit.repository import NOTHING, Needs
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.writer import Command
-from ebbstore.infrastructure.threads.signal import Signal
+from ebbstore.infrastructure.threads.signal import Signal, finish
 
 _ROLLED_BACK = (
     "The batch that this write or its task began in was rolled back, and the write with it."
@@ -263,7 +262,7 @@ class _Write(_Deferred):
             return claims[0]
 
     def _add(self, tx: Transaction, draft: Draft, promised: str) -> None:
-        if self._runtime.adding(draft)(tx).id != promised:
+        if self.adding(draft)(tx).id != promised:
             raise Conflict(
                 f"Another writer used the key {draft.entry.origin.key!r} during this batch, "
                 "which wrote nothing. Run it again."

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from itertools import islice
 
-from ebbstore.application.ids import new_id
 from ebbstore.application.runtime import Runtime
 from ebbstore.application.writing.batches import unit
 from ebbstore.application.writing.entries import Draft
@@ -13,10 +12,12 @@ from ebbstore.application.writing.units import Unit
 from ebbstore.domain import checks, records
 from ebbstore.domain.entry import AnyEntry, Header
 from ebbstore.domain.message import Message
-from ebbstore.domain.output import Purpose, ToolOutput
+from ebbstore.domain.output import ToolOutput
 from ebbstore.domain.policies import Limits
+from ebbstore.domain.records import Purpose
 from ebbstore.domain.refs import Attachment
 from ebbstore.domain.submission import Fence, Submission, Terms
+from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.telemetry import meters, traces
 

@@ -5,20 +5,19 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from ebbstore.application.conversations import lineage
-from ebbstore.application.ids import new_id
 from ebbstore.application.queue import submissions
 from ebbstore.domain.entry import AnyEntry
 from ebbstore.domain.policies import Limits
 from ebbstore.domain.stream import Stream
 from ebbstore.domain.submission import Fence, Submission
+from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.blobs.table import Prepared
 from ebbstore.infrastructure.blobs.uploads import is_for_bucket
 from ebbstore.infrastructure.commit.repository import Needs, Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
-from ebbstore.projections.view import Sql, slices
-
-_PER_QUERY = 256
+from ebbstore.infrastructure.database.interface import Connection
+from ebbstore.projections.view import slices
 
 
 class Draft(NamedTuple):
@@ -55,7 +54,7 @@ def add(tx: Transaction, draft: Draft, limits: Limits) -> AnyEntry:
         lineage.spawn(tx, entry.origin.parent, conversation, keep_idle)
         conversation = tx.conversation(conversation.id)
     if conversation.unsettled and isinstance(entry, Submission):
-        submissions.let_in(tx, conversation.token)
+        submissions.release_due(tx, conversation.token)
     entry = conversation.add(entry, tx.next_position, limits)
     if author and isinstance(entry, Stream):
         author.stream(tx.now, entry.id, entry.origin.follows)
@@ -71,10 +70,10 @@ def add(tx: Transaction, draft: Draft, limits: Limits) -> AnyEntry:
 
 def prefetch(tx: Transaction, drafts: Sequence[Draft]) -> None:
     """So that `add` need not read for each of them, with the log locked."""
-    for some in slices(drafts, _PER_QUERY) if len(drafts) > 1 else ():
+    for some in slices(drafts) if len(drafts) > 1 else ():
         tx.repository.prefetch_entries([draft.entry for draft in some])
         blobs.prefetch(tx, [value for draft in some for value in draft.values])
 
 
-def repeated(sql: Sql, draft: Draft) -> AnyEntry | None:
+def repeated(sql: Connection, draft: Draft) -> AnyEntry | None:
     return Repository(sql).repeated(draft.entry)

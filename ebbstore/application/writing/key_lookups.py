@@ -6,8 +6,8 @@ from collections.abc import Callable
 from ebbstore.application.writing.entries import Draft
 from ebbstore.domain.entry import AnyEntry
 from ebbstore.infrastructure.commit.repository import Repository
+from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.projections import keys
-from ebbstore.projections.view import Sql
 
 _LEAST_LOOKUPS = 4
 _KEYS_PER_LOOKUP = 256  # about as many can be listed for the cost of looking one up
@@ -25,7 +25,7 @@ class KeyLookups:
         is_used = self._listed.get(conversation)
         return is_used is not None and not is_used(key)
 
-    def repeated(self, sql: Sql, draft: Draft) -> AnyEntry | None:
+    def repeated(self, sql: Connection, draft: Draft) -> AnyEntry | None:
         repository, name = Repository(sql), draft.entry.origin.conversation
         found = repository.repeated(draft.entry)
         self._lookups[name] += 1

@@ -63,13 +63,19 @@ class Unit:
             key, repeated = draft.entry.origin.key, partial(entries.repeated, draft=draft)
             repeat = None if key is None else await runtime.read(repeated)
             await self.bind_for_bucket(draft, check=not repeat)
-        added = await runtime.write(runtime.adding(draft), None, draft.needs)
+        added = await runtime.write(self.adding(draft), None, draft.needs)
         if engine.uploads and any(value.spool for value in draft.values):
             await runtime.call_writing(partial(engine.uploads.upload_new, draft.values))
             if isinstance(added, Submission) and added.state is SubmissionState.UNREADY:
                 with suppress(EbbstoreError):
                     added = await runtime.read(lambda sql: Repository(sql).at(added.origin.entry))
         return added
+
+    def adding(self, draft: Draft) -> Command[AnyEntry]:
+        """The command that adds it, under this store's limits and retention."""
+        if keep_idle := self.engine.retention.conversations:
+            draft = draft._replace(keep_idle=keep_idle)
+        return partial(draft.write, limits=self.engine.limits)
 
     async def run(self, command: Command[object], needs: Needs = NOTHING) -> None:
         await self._runtime.write(command, None, needs)

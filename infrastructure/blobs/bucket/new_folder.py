@@ -4,19 +4,19 @@ from ebbstore.domain.errors import StorageError
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.blobs.bucket.objects import Objects
 from ebbstore.infrastructure.database import settings
-from ebbstore.projections.view import Sql
+from ebbstore.infrastructure.database.interface import Connection
 
 _NOTE = b"A copy of an ebbstore is being made here. If none is running, delete this folder.\n"
 
 
 class NewFolder:
-    """A kill leaves sealed objects. Their keys were in the database that did not appear."""
+    """A kill leaves encrypted objects. Their keys were in the database that did not appear."""
 
     def __init__(self, objects: Objects) -> None:
         self._bucket, self._marker = objects.bucket, objects.marker
         self._note = f"{objects.marker.folder}/unfinished"
 
-    def begin(self, out: Sql) -> None:
+    def begin(self, out: Connection) -> None:
         """An empty marker is valid, and names the first to open the store if nothing else does."""
         self._bucket.prepare(self._marker.folder)
         self._bucket.put(self._note, _NOTE)

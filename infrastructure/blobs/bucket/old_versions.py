@@ -9,7 +9,8 @@ writes the marker anew.
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.blobs.bucket.marker import NOT_ORIGINAL
 from ebbstore.infrastructure.blobs.bucket.objects import Objects
-from ebbstore.projections.view import Sql, micros, scalar
+from ebbstore.infrastructure.database.interface import Connection
+from ebbstore.projections.view import micros, scalar
 
 # `bucket` is 2 in these rows, which keeps them out of all other work. `due` is the time of the last
 # refusal, or 0, so that new ones go first and one that is locked shields no other.
@@ -36,7 +37,7 @@ def prune(objects: Objects) -> bool:
     refused: dict[str, str] = {}
     repeated = 0
 
-    def record(sql: Sql) -> None:
+    def record(sql: Connection) -> None:
         sql.many("DELETE FROM blobs WHERE id = ?", zip(gone))
         sql.many(
             "UPDATE blobs SET due = ? WHERE id = ?",

@@ -18,7 +18,13 @@ from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 from ebbstore.domain.errors import EbbstoreError, NotFound, StorageError, StoreClosed
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.database import schema, settings
-from ebbstore.infrastructure.database.interface import Database, KeysRemain, Migrate, Sizes
+from ebbstore.infrastructure.database.interface import (
+    Connection,
+    Database,
+    KeysRemain,
+    Migrate,
+    Sizes,
+)
 from ebbstore.infrastructure.database.postgres import compact as postgres_compact
 from ebbstore.infrastructure.database.postgres import schema as postgres_schema
 from ebbstore.infrastructure.database.postgres import statistics
@@ -30,7 +36,7 @@ from ebbstore.infrastructure.database.postgres.errors import (
 )
 from ebbstore.infrastructure.database.postgres.locks import TablesInUse, retry_on_lock_timeout
 from ebbstore.infrastructure.database.postgres.session import Session
-from ebbstore.projections.view import Sql, T, moment, scalar
+from ebbstore.projections.view import T, moment, scalar
 
 RECONNECT_SECONDS = 60.0  # how long a call waits for the server to come back
 _CONNECTIONS = 10
@@ -194,15 +200,15 @@ class PostgresDatabase(Database):
 
         return self._lend(snapshot)
 
-    def write(self, work: Callable[[Sql], T]) -> T:
+    def write(self, work: Callable[[Connection], T]) -> T:
         return self._commit(work, ordered=True)
 
-    def write_beside(self, work: Callable[[Sql], None]) -> bool:
+    def write_beside(self, work: Callable[[Connection], None]) -> bool:
         with self._beside:
             self._commit(work, ordered=False)
         return True
 
-    def _commit(self, work: Callable[[Sql], T], *, ordered: bool) -> T:
+    def _commit(self, work: Callable[[Connection], T], *, ordered: bool) -> T:
         """Each commit leaves a mark, by which one that went unanswered can be looked up.
 
         Transaction ids would not do: after a crash the server may give one out again.

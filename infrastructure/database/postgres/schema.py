@@ -13,7 +13,7 @@ _COMMITS = (
 _TUNING = """
     -- It has no primary key, so once published it would refuse updates.
     ALTER TABLE format REPLICA IDENTITY FULL;
-    -- Sealed bytes do not compress.
+    -- Encrypted bytes do not compress.
     ALTER TABLE pages ALTER data SET STORAGE EXTERNAL;
     ALTER TABLE parts ALTER data SET STORAGE EXTERNAL;
     ALTER TABLE segments ALTER data SET STORAGE EXTERNAL;

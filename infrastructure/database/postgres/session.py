@@ -1,4 +1,4 @@
-"""One PostgreSQL connection behind the Sql seam.
+"""One PostgreSQL connection behind the Connection seam.
 
 It stays in pipeline mode: writes travel with the next read or the commit, so the log's lock is held
 for one round trip a read, not one a statement.
@@ -18,6 +18,7 @@ from psycopg.pq import DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGresult
 
 from ebbstore.domain.errors import EbbstoreError, StorageError
+from ebbstore.infrastructure.database.keyring import Keyring
 from ebbstore.infrastructure.database.postgres.dialect import definitions, translate
 from ebbstore.infrastructure.database.postgres.errors import (
     CANCELLED,
@@ -50,7 +51,7 @@ _DURABLE = (
 
 
 class Session(psycopg.Connection[Any]):
-    keyring: Any = None
+    keyring: Keyring
     unwritten: Callable[[], None] | None = None
     writes = 0
     commits = 0
@@ -59,6 +60,10 @@ class Session(psycopg.Connection[Any]):
     _beginning = False
     _refusal: EbbstoreError | None = None
     _selector: DefaultSelector | None = None
+
+    @property
+    def salt(self) -> bytes:
+        return self.keyring.salt
 
     def start(self, name: str, schema: str) -> None:
         self.name = name

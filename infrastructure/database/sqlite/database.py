@@ -11,6 +11,7 @@ from pathlib import Path
 from ebbstore.domain.errors import EbbstoreError, InvalidInput, StorageError
 from ebbstore.infrastructure.database import schema, settings
 from ebbstore.infrastructure.database.interface import (
+    Connection,
     Database,
     DiskFull,
     Migrate,
@@ -24,7 +25,7 @@ from ebbstore.infrastructure.database.sqlite.pool import Pool
 from ebbstore.infrastructure.database.sqlite.reserve import Reserve
 from ebbstore.infrastructure.database.sqlite.session import Copying, Session, damaged
 from ebbstore.infrastructure.database.sqlite.wal import Wal
-from ebbstore.projections.view import Sql, T
+from ebbstore.projections.view import T
 
 _SCRUB_SECONDS = 3
 
@@ -50,7 +51,7 @@ class SqliteDatabase(Database):
         if sqlite3.sqlite_version_info < (3, 35):
             raise StorageError(f"SQLite {sqlite3.sqlite_version} is too old; 3.35 is needed.")
 
-        def migrate(sql: Sql, version: int) -> None:
+        def migrate(sql: Connection, version: int) -> None:
             sql.keyring = self.keyring
             migrate_tables(sql, version)
 
@@ -97,7 +98,7 @@ class SqliteDatabase(Database):
                 raise damaged(self.path, faults[0]) from error
             raise
 
-    def write(self, work: Callable[[Sql], T]) -> T:
+    def write(self, work: Callable[[Connection], T]) -> T:
         def commit(session: Session) -> T:
             try:
                 result = self._commit(session, work, reserving=True)
@@ -111,14 +112,14 @@ class SqliteDatabase(Database):
 
         return self._pool.exclusively(commit)
 
-    def write_from_reserve(self, work: Callable[[Sql], T]) -> T:
+    def write_from_reserve(self, work: Callable[[Connection], T]) -> T:
         def commit(session: Session) -> T:
             with self._reserve.released(session):
                 return self._commit(session, work, reserving=False)
 
         return self._pool.exclusively(commit)
 
-    def _commit(self, session: Session, work: Callable[[Sql], T], *, reserving: bool) -> T:
+    def _commit(self, session: Session, work: Callable[[Connection], T], *, reserving: bool) -> T:
         session.keyring = self.keyring
         session.run("BEGIN IMMEDIATE")
         self._check_format(session)

@@ -4,6 +4,8 @@ from contextlib import closing
 from typing import Any
 
 from ebbstore.infrastructure.database import schema, tables
+from ebbstore.infrastructure.database.interface import Connection
+from ebbstore.infrastructure.database.keyring import Keyring
 from ebbstore.infrastructure.database.sqlite.session import Session
 from ebbstore.projections.view import Sql, scalar
 
@@ -11,7 +13,7 @@ from ebbstore.projections.view import Sql, scalar
 class Scratch(Session):
     """Also keeps notes by kind and key, where a dict would grow with the store."""
 
-    def __init__(self, keyring: object) -> None:
+    def __init__(self, keyring: Keyring) -> None:
         super().__init__(None)
         self.keyring = keyring
         self.script(
@@ -48,9 +50,9 @@ class Scratch(Session):
             tables.insert(out, table, [row[:width] for row in page])
 
 
-def require_columns(sql: Sql) -> None:
+def require_columns(sql: Connection) -> None:
     """Raises StoreCorrupt if a table of facts lacks a column that the migrations gave it."""
-    with closing(Scratch(None)) as fresh:
+    with closing(Scratch(sql.keyring)) as fresh:
         fresh.define(";".join(schema.MIGRATIONS))
         for table, columns in fresh.all(
             "SELECT m.name, group_concat(c.name) FROM sqlite_master m, pragma_table_info(m.name) c"

@@ -1,4 +1,4 @@
-"""One SQLite connection behind the Sql seam, raising our errors."""
+"""One SQLite connection behind the Connection seam, raising our errors."""
 
 import re
 import sqlite3
@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from ebbstore.domain.errors import EbbstoreError, StorageError, StoreCorrupt
 from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE, DiskFull
+from ebbstore.infrastructure.database.keyring import Keyring
 from ebbstore.projections.view import Params, Row, T
 
 BUSY_SECONDS = 30
@@ -50,9 +51,14 @@ def error_name(error: EbbstoreError) -> str:
 
 
 class Session:
+    keyring: Keyring
+
+    @property
+    def salt(self) -> bytes:
+        return self.keyring.salt
+
     def __init__(self, path: Path | None, options: str = "") -> None:
         self.path = path or Path("A temporary database")
-        self.keyring: Any = None
         self.unwritten: Callable[[], None] | None = None
         self.writes = 0
         self.check: Callable[[], None] | None = None

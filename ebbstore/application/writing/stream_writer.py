@@ -4,7 +4,6 @@ import asyncio
 from functools import partial
 from typing import Any, Self
 
-from ebbstore.api.bridge import BlockingContext, blocking, finish
 from ebbstore.application.runtime import Runtime
 from ebbstore.application.streams import chunk_pages, lifecycle
 from ebbstore.application.writing import drafts, entries
@@ -33,7 +32,7 @@ async def start(
     await runtime.open()
     new = stream.Stream.create(header, engine.now(), engine.retention, follows)
     added = await runtime.write(
-        runtime.adding(entries.Draft(new, (), fence)),
+        Unit(runtime).adding(entries.Draft(new, (), fence)),
         lambda _: runtime.submit(partial(lifecycle.interrupt, id=header.id)),
     )
     return AsyncStreamWriter(runtime, added.origin)
@@ -89,7 +88,7 @@ class AsyncStreamWriter:
 
     def _abandon(self) -> None:
         """Awaits nothing, because inside a cancel scope every await is cancelled again."""
-        self._buffer.seal(self._chunks, self._chunks.started.refusal(StreamState.INTERRUPTED))
+        self._buffer.refuse(self._chunks, self._chunks.started.refusal(StreamState.INTERRUPTED))
         flush = self._buffer.take(self._chunks)
         self._runtime.submit(flush.write, partial(lifecycle.interrupt, id=self.id))
 
@@ -122,7 +121,7 @@ class AsyncStreamWriter:
         self._chunks.check()
         started = self._chunks.started
         async with Unit(self._runtime) as work:
-            await self._seal(work, StreamState.COMPLETED if error is None else StreamState.FAILED)
+            await self._close(work, StreamState.COMPLETED if error is None else StreamState.FAILED)
             kept = await self._message(work, message)
             ended = await self._runtime.write(lambda tx: lifecycle.end(tx, started, kept, error))
         return ended.record()
@@ -133,7 +132,7 @@ class AsyncStreamWriter:
         """Prepare for the stream to end in the transaction in which its attempt does."""
         started = self._chunks.started
         try:
-            await self._seal(work, StreamState.INTERRUPTED, lost=True)
+            await self._close(work, StreamState.INTERRUPTED, lost=True)
         except (StreamClosed, Erased):
             if interrupt or error is not None:
                 return None
@@ -143,17 +142,17 @@ class AsyncStreamWriter:
         kept = await self._message(work)
         return lambda tx: lifecycle.end_if_live(tx, started, kept, error)
 
-    async def _seal(self, work: Unit, state: StreamState, lost: bool = False) -> None:
+    async def _close(self, work: Unit, state: StreamState, lost: bool = False) -> None:
         """Refuse further chunks, unless the unit fails, and flush those that there are."""
         stream = self._chunks
-        work.undo.append(partial(self._unseal, self._finished, stream.ended))
+        work.undo.append(partial(self._reopen, self._finished, stream.ended))
         finished, self._finished = self._finished, True
-        self._buffer.seal(stream, stream.started.refusal(state, lost))
+        self._buffer.refuse(stream, stream.started.refusal(state, lost))
         if finished:
             raise StreamClosed
         await self._flush(stream)
 
-    def _unseal(self, finished: bool, ended: EbbstoreError | None) -> None:
+    def _reopen(self, finished: bool, ended: EbbstoreError | None) -> None:
         self._finished, self._chunks.ended = finished, ended
 
     async def _message(self, work: Unit, given: object = None) -> Prepared:
@@ -166,22 +165,3 @@ class AsyncStreamWriter:
             message = await work.prepare(given)
         await work.check_duplicates([message])
         return message
-
-
-class StreamWriter(BlockingContext[AsyncStreamWriter]):
-    """Leaving its block completes the stream, or fails it on an exception."""
-
-    @property
-    def id(self) -> str:
-        return self._inner.id
-
-    def append(self, text: str) -> None:
-        """Buffer a chunk. It is durable, and seen by readers, a few milliseconds later."""
-        inner = self._inner
-        if not inner._buffer.offer(inner._chunks, text):  # the common case needs no coroutine
-            finish(inner.append(text))
-
-    emit = blocking(AsyncStreamWriter.emit)
-    flush = blocking(AsyncStreamWriter.flush)
-    complete = blocking(AsyncStreamWriter.complete)
-    fail = blocking(AsyncStreamWriter.fail)

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from eventsourcing.projection import ApplicationSubscription, Projection
 
-from ebbstore.api.bridge import BlockingContext, blocking
 from ebbstore.application.reading.read_model_marks import Marks
 from ebbstore.application.runtime import Runtime
 from ebbstore.domain import checks
@@ -105,11 +104,3 @@ async def start_run(runtime: Runtime, projection: Projection[Any]) -> AsyncProje
     # Only now, so that a cancelled caller leaves no thread that nobody could stop.
     threading.Thread(None, run._serve, "ebb-projection", daemon=True).start()
     return run
-
-
-class ProjectionRun(BlockingContext[AsyncProjectionRun]):
-    """A projection at work in a thread of its own. Leaving its block stops it."""
-
-    wait = blocking(AsyncProjectionRun.wait)
-    run_forever = blocking(AsyncProjectionRun.run_forever)
-    stop = blocking(AsyncProjectionRun.stop)

@@ -5,12 +5,12 @@ from contextlib import ExitStack, closing
 
 from ebbstore.domain.errors import Conflict, StorageError
 from ebbstore.infrastructure.database import settings
-from ebbstore.infrastructure.database.interface import Draft, Migrate, taken
+from ebbstore.infrastructure.database.interface import Connection, Migrate, NewStore, taken
 from ebbstore.infrastructure.database.postgres import schema
 from ebbstore.infrastructure.database.postgres.database import PostgresDatabase
 from ebbstore.infrastructure.database.postgres.errors import LockTimeout
 from ebbstore.infrastructure.database.postgres.session import Session
-from ebbstore.projections.view import Sql, T
+from ebbstore.projections.view import T
 
 
 class _OnlySession(Session):
@@ -19,7 +19,7 @@ class _OnlySession(Session):
         return StorageError(str(super()._lost(error)))
 
 
-class PostgresDraft(PostgresDatabase, Draft):
+class NewPostgresStore(PostgresDatabase, NewStore):
     _session_type = _OnlySession
 
     def __init__(self, url: str) -> None:
@@ -48,7 +48,7 @@ class PostgresDraft(PostgresDatabase, Draft):
         if schema.tables_of(self._session):
             raise taken(self.name)
 
-    def write(self, work: Callable[[Sql], T]) -> T:
+    def write(self, work: Callable[[Connection], T]) -> T:
         return work(self._session)
 
     def read(self, work: Callable[[Session], T]) -> T:

@@ -6,15 +6,15 @@ from contextlib import closing
 
 from ebbstore.domain.errors import Conflict
 from ebbstore.infrastructure.database import settings
-from ebbstore.infrastructure.database.interface import Draft, Migrate, taken
+from ebbstore.infrastructure.database.interface import Connection, Migrate, NewStore, taken
 from ebbstore.infrastructure.database.sqlite.backup_file import backup_file
 from ebbstore.infrastructure.database.sqlite.database import SqliteDatabase
 from ebbstore.infrastructure.database.sqlite.session import Session
 from ebbstore.infrastructure.folders import sync_path
-from ebbstore.projections.view import Sql, T
+from ebbstore.projections.view import T
 
 
-class SqliteDraft(SqliteDatabase, Draft):
+class NewSqliteStore(SqliteDatabase, NewStore):
     def __init__(self, path: str) -> None:
         super().__init__(path, read_only=False)
 
@@ -34,7 +34,7 @@ class SqliteDraft(SqliteDatabase, Draft):
         self._session.script(f"PRAGMA synchronous = {synced}; PRAGMA fullfsync = ON")
         self.settings = settings.read(self._session)
 
-    def write(self, work: Callable[[Sql], T]) -> T:
+    def write(self, work: Callable[[Connection], T]) -> T:
         self._session.run("BEGIN")
         result = work(self._session)
         self._session.run("COMMIT")
