@@ -8,7 +8,7 @@ import pytest
 from agents import RunConfig, Runner
 from agents.extensions.memory.encrypt_session import EncryptedSession
 
-from ebbstore import AsyncStore, Conflict, InvalidInput, LimitExceeded, Limits
+from ebbstore import AsyncStore, Conflict, Erased, InvalidInput, LimitExceeded, Limits
 from ebbstore.integrations import session_items
 from ebbstore.integrations.openai_agents import EbbSession
 from tests.integrations.items import BIG, call, result, user
@@ -206,3 +206,28 @@ async def test_an_expired_image_is_a_placeholder_and_never_base64(astore, sessio
     if not imported:
         texts = [part["text"] for part in parts[1:]]
         assert texts == ["[An image, expired]", "The gate is open.", "[An image, expired]"]
+
+
+@pytest.mark.sqlite_only
+async def test_a_pop_that_always_loses_gives_up(astore, session, monkeypatch):
+    async def taken(*args, **options):
+        raise Conflict("The key has another value.")
+
+    await session.add_items([user("hi")])
+    monkeypatch.setattr(astore.messages, "append", taken)
+    with pytest.raises(Conflict, match="times in a row"):
+        await session.pop_item()
+
+
+@pytest.mark.sqlite_only
+async def test_a_conversation_that_is_being_erased_refuses_each_write(astore, session):
+    def interrupt(*_):
+        raise OSError
+
+    await astore.conversations.take("chat", "ada")
+    await session.add_items([user("hi")])
+    with pytest.raises(OSError):
+        await astore.conversations.erase_owner("ada", progress=interrupt)
+    for write in (session.pop_item, session.clear_session, lambda: session.add_items([user("x")])):
+        with pytest.raises(Erased):
+            await write()

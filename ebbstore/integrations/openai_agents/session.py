@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from agents import RunState, SessionSettings, TResponseInputItem
     from agents.run_config import CallModelData, ModelInputData
 
+_POP_TRIES = 1000
+
 
 class EbbSession(Compactable):
     """Tool results are stored as outputs, and so expire if large. Other items are messages.
@@ -162,6 +164,11 @@ class EbbSession(Compactable):
         await self._start_again()
         taken = Counter[str]()  # an item that is still there was restored after each of these pops
         while last := await self._last(1):
+            if taken.total() == _POP_TRIES:
+                raise Conflict(
+                    f"Other callers took the last item of {self.session_id!r} first, "
+                    f"{_POP_TRIES} times in a row. Pop again when it is less busy."
+                )
             item, id = await self._whole.one(last[0]), last[0].id
             if await self._is_in_a_turn():
                 raise Conflict(
