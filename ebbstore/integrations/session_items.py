@@ -52,13 +52,15 @@ class ToolCall(NamedTuple):
 def pack(item: Item) -> Packed:
     kind = clean_name(item.get("type"), "message")
     field = _RESULT_FIELD.get(kind)
-    if field and isinstance(item.get(field), str | list | dict):
+    has_result = isinstance(item.get(field or ""), str | list | dict)
+    # One with no result may still have bulk beside it, such as an error or a search's sources.
+    if field and (has_result or json_size(item) > MAX_META):
         tool = clean_name(item.get("name"), kind.removesuffix("_output"))
         # The result's place is kept, so that the fields come back in their order.
         note: Meta = {"fields": {**item, field: None}}
         if kind == "shell_call_output":
-            note["outcome"] = _last_outcome(item[field])
-        if json_size(note) <= _MAX_NOTE:
+            note["outcome"] = _last_outcome(item.get(field))
+        if has_result and json_size(note) <= _MAX_NOTE:
             return Packed(True, tool, item[field], {MARK: note})
         # Too much for meta: the value is the whole item, and the small fields outlive it.
         fields = note["fields"]

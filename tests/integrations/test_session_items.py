@@ -253,3 +253,33 @@ async def test_a_result_added_after_a_read_has_its_tools_name(astore, session):
     for id in "ab":
         await session.add_items([result(id)])
     assert [e.tool for e in await astore.conversations.timeline("chat")][2:] == ["look", "grep"]
+
+
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize(
+    "item",
+    [
+        {
+            "type": "mcp_call",
+            "name": "f",
+            "arguments": "{}",
+            "server_label": "s",
+            "error": {"type": "mcp_protocol_error", "code": 1, "message": BIG},
+        },
+        {
+            "type": "web_search_call",
+            "status": "completed",
+            "action": {"type": "search", "query": "q", "sources": [{"type": "url", "url": BIG}]},
+        },
+    ],
+    ids=lambda item: item["type"],
+)
+async def test_bulk_beside_a_missing_result_expires(astore, session, clock, item):
+    await session.add_items([item := item | {"id": "c"}])
+    assert await session.get_items() == [item]
+    clock.advance(days=8)
+    await astore.tick()
+    assert (await astore.stats()).values == 0
+    (expired,) = await session.get_items()
+    VALID_ITEM.validate_python(expired)
+    assert "has expired" in str(expired)
