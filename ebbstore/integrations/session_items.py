@@ -11,6 +11,8 @@ Item: TypeAlias = dict[str, Any]
 
 # An entry is an item of the history if its meta has this key.
 MARK = "openai_item"
+# In the meta of a stand-in: the id of the retracted entry that an output guardrail has yet to pass.
+STANDS_FOR = "openai_stands_for"
 
 # The items that are tool results, and the field that holds the result.
 _RESULT_FIELD = {
@@ -36,12 +38,16 @@ _MAX_NOTE = MAX_META - 256
 
 @dataclass(frozen=True)
 class Packed:
-    """An output if `is_output`, or else a message. `name` is its role, or its tool if known."""
+    """An output if `is_output`, or else a message. `name` is its role, or its tool if known.
+
+    With a `stand_in`, it is stored retracted, and the history has that item in its place.
+    """
 
     is_output: bool
     name: str
     value: Value
     meta: Meta
+    stand_in: Item | None = None
 
 
 class ToolCall(NamedTuple):

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from agents import Agent, function_tool
+from openai.types.responses import Response, ResponseCompletedEvent
 
 from ebbstore import Suspended
 from ebbstore.demo.scripted_model import Scripted, call
@@ -19,6 +20,16 @@ HISTORY = [
 
 class RateLimit(Exception):
     pass
+
+
+class Unstreamed(Scripted):
+    """Sends each response in one event, so that it may hold a hosted server's items."""
+
+    async def stream_response(self, *args, **options):
+        response = Response.model_construct(
+            id="r", output=(await self.get_response(*args, **options)).output
+        )
+        yield ResponseCompletedEvent.model_construct(type="response.completed", response=response)
 
 
 def results(items):
@@ -96,19 +107,21 @@ async def turn(store, agent, message="go", answer=True, **options):
     return await finish(store, id, agent, answer, **options)
 
 
-async def history(store, conversation="chat"):
-    def brief(item):
-        if content := item.get("content"):
-            return content if isinstance(content, str) else content[0]["text"]
-        return (
-            f"{item['name']}()"
-            if "name" in item
-            else "result"
-            if "output" in item
-            else item["type"]
-        )
+def brief(item):
+    if content := item.get("content"):
+        return content if isinstance(content, str) else content[0]["text"]
+    return f"{item['name']}()" if "name" in item else "result" if "output" in item else item["type"]
 
+
+async def history(store, conversation="chat"):
     return [brief(item) for item in await EbbSession(store, conversation).get_items()]
+
+
+async def next_prompt(store):
+    """What the model reads in a further turn, with each result in full."""
+    seen = []
+    await turn(store, scripted("Ok.", seen=seen), "next")
+    return [item.get("output") or brief(item) for item in seen[0]]
 
 
 async def chunks(store, id):

@@ -13,7 +13,7 @@ from ebbstore import AsyncAttempt, AsyncStore, Message, Meta, Output, Value
 from ebbstore.integrations import session_items
 from ebbstore.integrations.openai_agents import results
 from ebbstore.integrations.openai_agents.history import REMOVED, WRITER, History, Stored, Unfinished
-from ebbstore.integrations.session_items import Item, Packed
+from ebbstore.integrations.session_items import MARK, STANDS_FOR, Item, Packed
 
 T = TypeVar("T")
 _RECENT = 16
@@ -49,7 +49,12 @@ class Edits:
             elif call := session_items.answered_in(packed.meta):
                 tool = tools.get(call) or await self._answer(call)
                 packed = replace(packed, name=tool or packed.name)
-            added.append(await self._write(packed))
+            written = await self._write(packed)
+            if packed.stand_in:
+                await self.retract(written.id)
+                meta = {MARK: {}, STANDS_FOR: written.id}
+                written = await self._write(Packed(False, "session", packed.stand_in, meta))
+            added.append(written)
         return added
 
     async def remove(self, items: Sequence[Stored], key: str | None = None) -> None:

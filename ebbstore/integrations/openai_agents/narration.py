@@ -8,8 +8,9 @@ from agents import StreamEvent
 
 from ebbstore import AsyncAttempt, AsyncStreamWriter, Stream, StreamExpired
 from ebbstore.integrations.openai_agents import results
-from ebbstore.integrations.openai_agents.model_steps import recorded
+from ebbstore.integrations.openai_agents.guardrails import Guardrails
 from ebbstore.integrations.openai_agents.retelling import describe, fields_of, text_of
+from ebbstore.integrations.openai_agents.steps import Steps
 
 _PIECE = 8192
 _TEXT = ("response.output_text.delta", "response.refusal.delta")
@@ -21,12 +22,16 @@ class Narration:
 
     Clients keep what was streamed before the last wait, so a replay is silent for those rounds.
     A tool's own wait ends a stream within a round, and then the replay skips what that holds.
+
+    What an output guardrail has yet to pass is withheld, in every round, until `release`.
     """
 
-    def __init__(self, attempt: AsyncAttempt) -> None:
-        self._attempt = attempt
+    def __init__(self, attempt: AsyncAttempt, steps: Steps, guardrails: Guardrails) -> None:
+        self._attempt, self._steps, self._guardrails = attempt, steps, guardrails
         self.round = 0
         self._last_kept = -1
+        self._last_whole = -1  # the last round that was kept with nothing withheld
+        self._withheld: list[tuple[str, Any]] = []
         self._writer: AsyncStreamWriter | None = None
         self._has_text = False
         self._message: object = None  # the one whose text came last
@@ -42,11 +47,13 @@ class Narration:
         while id:
             kept.add(id)
             stream = await self._attempt.store.streams.get(id)
-            if self._last_kept < 0:
-                if (last := await recorded(self._attempt, f"stream:{id}")) is None:
-                    await self._count(stream)
-                else:
-                    self._last_kept = last
+            note = None if self._last_whole >= 0 else await self._steps.recorded(f"stream:{id}")
+            if isinstance(note, dict):
+                self._last_kept = max(self._last_kept, note["withheld_in"])
+            elif note is not None:
+                self._last_kept, self._last_whole = max(self._last_kept, note), note
+            elif self._last_kept < 0:
+                await self._count(stream)
             id = stream.follows
         return kept
 
@@ -76,6 +83,19 @@ class Narration:
     async def emit(self, type: str, data: Any) -> None:
         if type == "approval" and not data["approved"]:
             self.failed.add(data["call_id"])
+        is_said = self._guardrails.holds_text and type in ("text", "reasoning")
+        if not (is_said or (self._guardrails.holds_results and type == "tool_result")):
+            await self._send(type, data)
+        elif self.round > self._last_whole:
+            self._withheld.append((type, data))
+
+    async def release(self) -> None:
+        """Send what was withheld, now that the answer has passed."""
+        withheld, self._withheld = self._withheld, []
+        for each in withheld:
+            await self._send(*each)
+
+    async def _send(self, type: str, data: Any) -> None:
         if self.round <= self._last_kept:
             return
         key, size = _measure(type, data)
@@ -96,7 +116,8 @@ class Narration:
     async def pause(self) -> None:
         """Before a wait: note how far the stream goes, and end it."""
         if self._writer:
-            await self._attempt.step(f"stream:{self._writer.id}", lambda: self.round, hidden=True)
+            note = {"withheld_in": self.round} if self._withheld else self.round
+            await self._steps.run(f"stream:{self._writer.id}", lambda: note)
             await self.end()
 
     async def end(self) -> None:

@@ -9,6 +9,8 @@ from agents import Agent, FunctionTool, Handoff, Model, RunConfig, RunContextWra
 from agents.sandbox import SandboxAgent
 
 from ebbstore import InvalidInput
+from ebbstore.integrations.openai_agents.approvals import Approvals
+from ebbstore.integrations.openai_agents.guardrails import Guardrails
 from ebbstore.integrations.openai_agents.model_steps import (
     RecordedModel,
     RecordedProvider,
@@ -20,7 +22,6 @@ from ebbstore.integrations.openai_agents.tool_steps import ToolSteps
 _HOSTED = (
     agents.CodeInterpreterTool,
     agents.FileSearchTool,
-    agents.HostedMCPTool,
     agents.ImageGenerationTool,
     agents.ProgrammaticToolCallingTool,
     agents.ToolSearchTool,
@@ -29,7 +30,15 @@ _HOSTED = (
 
 
 class Replayable:
-    def __init__(self, responses: Responses, tools: ToolSteps, readers: list[FunctionTool]) -> None:
+    def __init__(
+        self,
+        responses: Responses,
+        tools: ToolSteps,
+        approvals: Approvals,
+        guardrails: Guardrails,
+        readers: list[FunctionTool],
+    ) -> None:
+        self._approvals, self._guardrails = approvals, guardrails
         self._responses, self._tools, self._readers = responses, tools, readers
         self._copies: dict[int, tuple[Agent[Any], Agent[Any]]] = {}  # holds both, so ids stay
 
@@ -44,6 +53,7 @@ class Replayable:
             return known[1]
         if isinstance(original, SandboxAgent):
             raise _not_replayable(f"The tools of the SandboxAgent {original.name!r}")
+        self._guardrails.include(original)
         agent = copy.copy(original)
         self._copies[id(original)] = self._copies[id(agent)] = original, agent
 
@@ -84,7 +94,9 @@ class Replayable:
 
     def _tool(self, tool: Tool) -> Tool:
         if isinstance(tool, FunctionTool):
-            return self._tools.wrap(tool)
+            return self._approvals.bind(self._tools.wrap(tool))
+        if isinstance(tool, agents.HostedMCPTool):
+            return self._approvals.bind_hosted(tool)
         if isinstance(tool, _HOSTED) or (isinstance(tool, agents.ShellTool) and not tool.executor):
             return tool
         raise _not_replayable(f"The {type(tool).__name__} {tool.name!r}")

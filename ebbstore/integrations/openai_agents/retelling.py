@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from ebbstore import Entry
 from ebbstore.integrations.openai_agents.results import glimpse
-from ebbstore.integrations.session_items import MARK, unpack
+from ebbstore.integrations.session_items import MARK, STANDS_FOR, unpack
 
 Told: TypeAlias = tuple[str, Any]  # a chunk's type and data
 
@@ -63,7 +63,7 @@ def _chunks(entries: Sequence[Entry]) -> Iterator[Told]:
             item = _item(entry)
             kind, call = str(item.get("type", "message")), describe(item)
             if kind == "reasoning" or item.get("role") == "assistant":
-                if text := text_of(item):
+                if STANDS_FOR not in meta and (text := text_of(item)):
                     yield "reasoning" if kind == "reasoning" else "text", text
             elif kind.endswith("_call") and kind != "tool_search_call":
                 tools[call["call_id"]] = call["tool"]

@@ -5,19 +5,29 @@ import copy
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
-from hashlib import sha256
+from dataclasses import replace
 from typing import Any, cast
 
-from agents import FunctionTool, ItemHelpers, UserError
+from agents import (
+    FunctionTool,
+    ItemHelpers,
+    ModelBehaviorError,
+    ToolGuardrailFunctionOutput,
+    ToolInputGuardrail,
+    ToolInputGuardrailData,
+    ToolOutputGuardrail,
+    ToolOutputGuardrailData,
+    UserError,
+)
 from agents import tool as sdk
 from agents.agent_tool_state import get_agent_tool_state_scope, peek_agent_tool_run_result
 from agents.run_internal.items import function_tool_error_output
 from agents.tool_context import ToolContext
 
-from ebbstore import AsyncAttempt, InvalidInput, StepInDoubt
+from ebbstore import InvalidInput, StepInDoubt
 from ebbstore.integrations.openai_agents.model_steps import Responses, in_tool
-from ebbstore.integrations.openai_agents.turn_session import TurnSession
+from ebbstore.integrations.openai_agents.steps import Steps, call_name
+from ebbstore.integrations.openai_agents.turn_session import WITHHELD_RESULT, TurnSession
 from ebbstore.integrations.session_items import Item
 from ebbstore.toolkit import wrong_type
 
@@ -38,33 +48,37 @@ def at_most_once(tool: FunctionTool) -> FunctionTool:
     return marked
 
 
-def call_name(kind: str, response: int, call_id: str) -> str:
-    """A model may use an id again in another response, and some make very long ones."""
-    is_plain = len(call_id) <= 128 and call_id.isascii() and call_id.isprintable()
-    return (
-        f"{kind}:{response}:{call_id if is_plain else sha256(ascii(call_id).encode()).hexdigest()}"
-    )
-
-
 class ToolSteps:
     def __init__(
         self,
-        attempt: AsyncAttempt,
+        steps: Steps,
         session: TurnSession,
         responses: Responses,
-        keep: timedelta | None,
         on_failure: Callable[[str], None],
     ) -> None:
+        self._steps, self._session, self._responses = steps, session, responses
         self._on_failure = on_failure
-        self._attempt, self._session = attempt, session
-        self._responses, self._keep = responses, keep
+        self._begun: set[str] = set()  # the steps that this attempt has started
         self._recording: set[asyncio.Task[Any]] = set()
 
     def wrap(self, tool: FunctionTool) -> FunctionTool:
         """The timeout runs inside the step, so that its message is recorded like any result."""
         wrapped = copy.copy(tool)
         wrapped.on_invoke_tool, wrapped.timeout_seconds = _Invoker(self, tool), None
+        if before := tool.tool_input_guardrails:
+            wrapped.tool_input_guardrails = [self._input_guardrail(each) for each in before]
+        if after := tool.tool_output_guardrails:
+            wrapped.tool_output_guardrails = [self._output_guardrail(*e) for e in enumerate(after)]
         return wrapped
+
+    async def has_begun(self, call_id: str) -> bool:
+        """Whether this call of the current response has a result, is in doubt or has started."""
+        if (name := self._name(call_id)) in self._begun:
+            return True
+        try:
+            return self._responses.is_replay and await self._steps.recorded(name) is not None
+        except StepInDoubt:
+            return True
 
     async def settle(self) -> None:
         """The SDK does not wait for the calls that it cancels, and these have had their effect."""
@@ -73,18 +87,25 @@ class ToolSteps:
 
     async def call(self, tool: FunctionTool, context: ToolContext[Any], arguments: str) -> Any:
         live: list[tuple[Any, Any]] = []  # the result, and its record
+        name, once = self._name(context.tool_call_id), getattr(tool, _ONCE, False)
+        response = self._responses.said()
 
         async def invoke() -> Any:
+            self._begun.add(name)
+            if once:  # beforehand, since after a crash and an abort no handler is left to say it
+                await self._session.add_notice(response, _item(tool, context, _IN_DOUBT, True))
             live.append(await _invoke(tool, context, arguments))
             self._recording.add(cast(asyncio.Task[Any], asyncio.current_task()))
             return live[0][1]
 
-        name = call_name("tool", self._responses.count, context.tool_call_id)
-        once, response = getattr(tool, _ONCE, False), self._responses.last
         try:
-            saved = await self._attempt.step(name, invoke, once=once, keep=self._keep, hidden=True)
+            saved = await self._steps.run(name, invoke, once=once)
         except StepInDoubt:
             saved = {"error": _IN_DOUBT}
+        except ModelBehaviorError:
+            if not once:  # its arguments are at fault, so a retry must not make it again
+                self._begun.discard(name)
+            raise
         except asyncio.CancelledError:
             if live:
                 await self._show(tool, context, response, live[0][1])
@@ -96,14 +117,50 @@ class ToolSteps:
         # A guardrail must judge the same thing each time.
         return live[0][0] if live and not tool.tool_output_guardrails else _result(saved)
 
+    def _name(self, call_id: str, kind: str = "tool") -> str:
+        return call_name(kind, self._responses.count, call_id)
+
     async def _show(
         self, tool: FunctionTool, context: ToolContext[Any], response: list[Item], saved: Any
     ) -> None:
         """No result enters the history before its guardrails have passed it."""
-        if not tool.tool_output_guardrails:
+        if tool.tool_output_guardrails:
+            await self._session.add_notice(response, _item(tool, context, WITHHELD_RESULT, True))
+        else:
             is_error = isinstance(saved, dict) and "error" in saved
             item = _item(tool, context, _result(saved), is_error)
             await self._session.add_ahead(response, item, is_error)
+
+    def _input_guardrail(self, guardrail: ToolInputGuardrail[Any]) -> ToolInputGuardrail[Any]:
+        """A copy that judges no finished call. Its refusal is recorded as the call's result."""
+
+        async def check(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
+            if await self.has_begun(id := data.context.tool_call_id):
+                return ToolGuardrailFunctionOutput.allow()
+            verdict = await guardrail.run(data)
+            if (behavior := verdict.behavior)["type"] == "reject_content":
+                self._begun.add(name := self._name(id))
+                await self._steps.run(name, lambda: {"error": behavior["message"]})
+                self._on_failure(id)
+            return verdict
+
+        return replace(guardrail, guardrail_function=check, name=guardrail.get_name())
+
+    def _output_guardrail(
+        self, index: int, guardrail: ToolOutputGuardrail[Any]
+    ) -> ToolOutputGuardrail[Any]:
+        """A copy whose verdict is a step, unless it fails the run."""
+
+        async def check(data: ToolOutputGuardrailData) -> ToolGuardrailFunctionOutput:
+            name = self._name(data.context.tool_call_id, f"verdict-{index}")
+            if behavior := await self._steps.recorded(name):
+                return ToolGuardrailFunctionOutput(None, behavior)
+            verdict = await guardrail.run(data)
+            if verdict.behavior["type"] != "raise_exception":
+                await self._steps.run(name, lambda: verdict.behavior)
+            return verdict
+
+        return replace(guardrail, guardrail_function=check, name=guardrail.get_name())
 
 
 class _Invoker(sdk._FailureHandlingFunctionToolInvoker):
@@ -111,7 +168,9 @@ class _Invoker(sdk._FailureHandlingFunctionToolInvoker):
 
     def __init__(self, steps: ToolSteps, tool: FunctionTool) -> None:
         self._steps, self._tool = steps, tool
-        self._invoke_tool_impl = getattr(tool.on_invoke_tool, "_invoke_tool_impl", self)
+        # Without a rule of the tool's own, arguments that it cannot inspect are no reason to ask.
+        inspected = tool.on_invoke_tool if callable(tool.needs_approval) else None
+        self._invoke_tool_impl = getattr(inspected, "_invoke_tool_impl", self)
 
     def __agents_bind_function_tool__(self, function_tool: FunctionTool) -> "_Invoker":
         return self

@@ -4,8 +4,10 @@ No run state is saved. After a wait or a retry the run starts again, and its rec
 results and decisions bring it back to where it was.
 """
 
+import asyncio
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -13,14 +15,16 @@ from typing import Any
 from agents import Agent, RunConfig, Runner, RunResultStreaming, Session
 from agents.run_config import CallModelData, ModelInputData
 
-from ebbstore import AsyncAttempt, InvalidInput
+from ebbstore import AsyncAttempt, EbbstoreError, InvalidInput
 from ebbstore.integrations.openai_agents.approvals import Approvals
+from ebbstore.integrations.openai_agents.guardrails import Guardrails
 from ebbstore.integrations.openai_agents.history import History
 from ebbstore.integrations.openai_agents.model_steps import Responses
 from ebbstore.integrations.openai_agents.narration import Narration
 from ebbstore.integrations.openai_agents.reading import output_tools
 from ebbstore.integrations.openai_agents.replayable import Replayable
 from ebbstore.integrations.openai_agents.retelling import ANSWERED, ASKED
+from ebbstore.integrations.openai_agents.steps import Steps
 from ebbstore.integrations.openai_agents.tool_steps import ToolSteps
 from ebbstore.integrations.openai_agents.turn_session import TurnSession
 from ebbstore.toolkit import check_duration, wrong_type
@@ -57,12 +61,15 @@ async def run_turn(
         raise wrong_type("wrap_session", "a function", wrap_session)
     if approval_timeout is not None:
         check_duration(approval_timeout, "approval_timeout")
-    session = TurnSession(attempt, keep, preview_over)
-    responses, narration = Responses(attempt, keep), Narration(attempt)
-    tools = ToolSteps(attempt, session, responses, keep, narration.failed.add)
-    approvals = Approvals(attempt, narration, approval_timeout)
+    steps, guardrails = Steps(attempt, keep), Guardrails(config)
+    session = TurnSession(attempt, guardrails, keep, preview_over)
+    responses = Responses(steps, guardrails, session.next_response)
+    narration = Narration(attempt, steps, guardrails)
+    tools = ToolSteps(steps, session, responses, narration.failed.add)
+    approvals = Approvals(attempt, steps, responses, tools, narration, approval_timeout)
+    await approvals.begin()
     readers = [] if preview_over is None else output_tools(attempt.store, session.session_id)
-    replayable = Replayable(responses, tools, readers)
+    replayable = Replayable(responses, tools, approvals, guardrails, readers)
     agent, config = replayable.agent(agent), replayable.config(config)
     _filter_first(config, session)
     wrapped = wrap_session(session) if wrap_session else session
@@ -71,21 +78,34 @@ async def run_turn(
     answered = await _follow_ups(attempt, 0, responses)
     input: Any = await session.ask([attempt.submission, *attempt.joined[:answered]])
     while True:
-        run = Runner.run_streamed(
+        run = guardrails.run = Runner.run_streamed(
             agent, input, session=wrapped, run_config=config, **runner_options
         )
         try:
             async for event in run.stream_events():
                 await narration.tell(event)
-        except BaseException:
+        except BaseException as error:
             run.cancel()
             await tools.settle()
+            with suppress(EbbstoreError):  # as for a lost lease, which must not hide the cause
+                if guardrails.blames_response(error):
+                    await responses.discard(approvals.has_begun)
+                elif not guardrails.holds_text and (
+                    responses.last or isinstance(error, asyncio.CancelledError)
+                ):
+                    await session.keep_text(responses.said())
+            if (censored := guardrails.censored(error)) is not error:
+                raise censored from None
             raise
         if run.interruptions:
             input = run.to_state()
             runner_options.pop("context", None)  # the state has it, with the approvals
-            await approvals.decide(input, responses.count)
-        elif (joined := await _follow_ups(attempt, answered, responses)) > answered:
+            await approvals.decide(input)
+            continue
+        if guardrails.has_passed_output:
+            await session.release()
+            await narration.release()
+        if (joined := await _follow_ups(attempt, answered, responses)) > answered:
             input, answered = await session.ask(attempt.joined[answered:joined]), joined
             agent, runner_options["context"] = run.last_agent, run.context_wrapper.context
         else:
@@ -98,7 +118,7 @@ async def _follow_ups(attempt: AsyncAttempt, answered: int, responses: Responses
     """How many joined follow-ups the next run has read. A recorded response read no later one."""
     if len(attempt.joined) <= answered:
         return answered
-    count = answered if await responses.next_recorded() else len(attempt.joined)
+    count = answered if (await responses.next_recorded())[1] else len(attempt.joined)
     return int(await attempt.step(f"joined:{responses.count}", lambda: count, hidden=True))
 
 
