@@ -8,7 +8,7 @@ from contextvars import Context
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
-from ebbstore import AsyncStore, InvalidInput, LogEntry, Store
+from ebbstore import AsyncStore, InvalidInput, Store
 from ebbstore.toolkit import wrong_type
 
 T = TypeVar("T")
@@ -53,14 +53,9 @@ class BlockingAccess(Access):
             with store.batch():
                 yield
 
-        async def replay(conversation: str) -> AsyncIterator[LogEntry]:
-            for event in store.audit.replay(conversation):
-                yield event
-
         sections = ("conversations", "messages", "outputs", "values")
         awaitable = SimpleNamespace(
             batch=batch,
-            audit=SimpleNamespace(replay=replay),
             **{name: _Awaitable(getattr(store, name)) for name in sections},
         )
         self.store = cast(AsyncStore, awaitable)

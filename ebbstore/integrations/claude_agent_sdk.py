@@ -20,12 +20,11 @@ from claude_agent_sdk import (
 )
 
 from ebbstore import AsyncStore, Erased, InvalidInput, LimitExceeded, Meta
-from ebbstore.integrations import naming
 from ebbstore.integrations.access import Access
 from ebbstore.integrations.items import Item
 from ebbstore.integrations.journal import Draft, Journals
 from ebbstore.integrations.tool_results import MessageJournal, Path, Stored, load_all, split
-from ebbstore.toolkit import check_json, check_name, json_size, wrong_type
+from ebbstore.toolkit import check_json, check_name, check_thread_id, json_size, wrong_type
 
 _MAIN = ""  # the subpath of the main transcript
 _CALL_SEARCH_LIMIT = 50
@@ -44,7 +43,7 @@ class EbbSessionStore(SessionStore):
 
     async def conversation(self, key: SessionKey) -> str:
         """The conversation that holds the session now."""
-        return await naming.current_name(self._store, _id(key))
+        return await self._store.conversations.of_thread(_id(key))
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
         """Add all of the entries, or none. One whose uuid is stored already is left out."""
@@ -57,7 +56,7 @@ class EbbSessionStore(SessionStore):
             check_json(entry)
         origin = self._forked_from(key, entries) if subpath == _MAIN else None
         source = await self._sessions.use(origin, _Session.as_source) if origin else None
-        if source and source.is_erased and any(_uuid(each) in self._loaded for each in entries):
+        if source and source.is_empty and any(_uuid(each) in self._loaded for each in entries):
             await self._sessions.use(id, _Session.lose_source)
         await self._sessions.use(id, lambda session: session.append(key, entries, source))
 
@@ -118,7 +117,7 @@ class EbbSessionStore(SessionStore):
 
 class _Source(NamedTuple):
     conversation: str
-    is_erased: bool
+    is_empty: bool
     deadlines: dict[tuple[str | None, str], datetime | None]  # by uuid, and a result's path
 
 
@@ -155,7 +154,7 @@ class _Session(MessageJournal):
             for line in self.transcripts.get(_MAIN, _Transcript()).lines
             for output in line.outputs
         }
-        return _Source(self.name, bool(self.generation and self._is_empty), deadlines)
+        return _Source(self.name, self._is_empty, deadlines)
 
     @property
     def _is_empty(self) -> bool:
@@ -197,8 +196,9 @@ class _Session(MessageJournal):
             await self.commit(drafts, record)
 
     def _refuse_late(self, entries: Sequence[Mapping[str, Any]]) -> None:
-        """A run that outlives its session would write the rest to a conversation with no owner."""
-        if (self.generation or self._has_lost_source) and self._is_empty:
+        """A run that outlives its session would write the rest of it to the next one."""
+        was_deleted = self.name not in (self.id, f"{self.id}~0")
+        if (was_deleted or self._has_lost_source) and self._is_empty:
             first = next((entry for entry in entries if "parentUuid" in entry), {})
             if first.get("parentUuid") or first.get("isSidechain"):
                 raise Erased(f"Session {self.id!r} was deleted while this run was using it.")
@@ -275,7 +275,7 @@ def _id(key: Mapping[str, object]) -> str:
     if not isinstance(key, Mapping):
         raise wrong_type("key", "a SessionKey", key)
     session_id = check_name(key.get("session_id"), "session_id")
-    return naming.check_id(_prefix(key.get("project_key")) + _short(session_id, 100), "key")
+    return check_thread_id(_prefix(key.get("project_key")) + _short(session_id, 100), "key")
 
 
 def _subpath(key: Mapping[str, object]) -> str:

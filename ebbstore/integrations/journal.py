@@ -8,7 +8,7 @@ import secrets
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from datetime import datetime, timedelta
@@ -23,14 +23,13 @@ from ebbstore import (
     Meta,
     NotFound,
     Output,
-    Pinned,
     Value,
     ValueExpired,
 )
 from ebbstore.integrations import naming
-from ebbstore.integrations.access import Access
+from ebbstore.integrations.access import Access, Operation
 from ebbstore.integrations.items import Item, item_of, newest_first, value_of
-from ebbstore.toolkit import check_duration
+from ebbstore.toolkit import check_duration, thread_of
 
 T = TypeVar("T")
 J = TypeVar("J", bound="Journal")
@@ -39,6 +38,7 @@ _CACHED_THREADS = 256
 _CACHED_BYTES = 128 * 2**20
 _FOREIGN = 100_000
 _PAGE = 4096
+_TRIES = 4096  # each is lost to another writer's commit, or to the key of a retracted record
 _TAILS = (1, 16)  # how many entries a listing reads of all conversations at once
 _ENTRY_BYTES = 2000  # about what an entry takes in memory, beside its text
 
@@ -65,6 +65,15 @@ class Stale(Exception):
     """The conversation has changed since it was read."""
 
 
+def _tries(thread: str) -> Iterator[int]:
+    """Counts the tries of a loop, and raises Conflict after the last."""
+    yield from range(_TRIES)
+    raise Conflict(
+        f"Thread {thread!r} changed during each of {_TRIES} tries to use it. "
+        "Try again, with fewer writers at once."
+    )
+
+
 class Journal(ABC):
     """One thread's entries in memory. It ignores those whose meta lacks MARK."""
 
@@ -73,14 +82,11 @@ class Journal(ABC):
 
     def __init__(self, access: Access, id: str, keep: timedelta | None) -> None:
         self.id, self.store, self._access, self._keep = id, access.store, access, keep
-        self.generation = self._restores = 0
+        self.name = id if thread_of(id) == id else ""  # of its conversation, until `refresh` knows
+        self._restores = 0
         self.ahead: dict[str, Value | None] = {}
         self.last_user: Future[None] | None = None
         self.reset()
-
-    @property
-    def name(self) -> str:
-        return naming.name_of(self.id, self.generation)
 
     def reset(self) -> None:
         self._position = self._entries = self._commits = self.weight = 0
@@ -118,14 +124,15 @@ class Journal(ABC):
 
     async def refresh(self) -> None:
         """Counts first and reads second, so that a new entry cannot hide a retraction."""
-        while True:
-            found = await self.store.conversations.get(self.name)
+        conversations = self.store.conversations
+        for _ in _tries(self.id):
+            found = await conversations.get(self.name) if self.name else None
             if found is None:
-                generation = await naming.current_generation(self.store, self.id, self.generation)
-                if generation != self.generation:
-                    self.generation = generation
+                if (name := await conversations.of_thread(self.id)) != self.name:
+                    self.name = name
                     self.on_erased()
-                elif not (self._entries or self._own):
+                    continue
+                if not (self._entries or self._own):
                     return
             elif found.restores != self._restores:
                 self._restores = found.restores
@@ -170,9 +177,7 @@ class Journal(ABC):
         """Writes all or nothing."""
         number, self.is_warm = self._commits + 1, False
         try:
-            written = await self._access.outside_batch(self._write(drafts, record, retract, number))
-        except Erased:
-            raise Stale from None
+            written = await self._send(self._write(drafts, record, retract, number))
         except Conflict:
             self._commits = number  # a retracted record keeps its key, but no read would find it
             raise Stale from None
@@ -182,6 +187,15 @@ class Journal(ABC):
             self._add(item, record if each is written[-1] else None)
             self._own.add(each.id)
         self.is_warm = not retract
+
+    async def _send(self, write: Operation[T]) -> T:
+        """Runs a write. A deleted thread goes on elsewhere, but any other erasure is final."""
+        try:
+            return await self._access.outside_batch(write)
+        except Erased:
+            if await self.store.conversations.of_thread(self.id) == self.name:
+                raise
+            raise Stale from None
 
     async def _write(
         self, drafts: Sequence[Draft], record: Meta, retract: Sequence[str], number: int
@@ -216,9 +230,9 @@ class Journal(ABC):
                 await self.store.conversations.fork(source, self.name)
                 await self._append_record({}, 1)
 
-        if await self.store.conversations.get(self.name):
+        if (found := await self.store.conversations.get(self.name)) and found.entries:
             raise Conflict(f"Conversation {self.name!r} exists already. Copy to a new id.")
-        await self._access.outside_batch(write())
+        await self._send(write())
 
     async def descend_from(self, source: str) -> None:
         """For a fork that its framework copies. It starts as an empty fork of the store's own.
@@ -230,26 +244,17 @@ class Journal(ABC):
         async def write() -> None:
             if not (found := await conversations.get(source)):
                 return
-            if not (own := await conversations.get(self.name)):
+            with suppress(Conflict):  # the host, or another writer, has made it already
                 await conversations.fork(source, self.name, until=0)
-            elif found.owner and not own.owner:
+            if found.owner and (own := await conversations.get(self.name)) and not own.owner:
                 await conversations.update(self.name, owner=found.owner)
 
-        try:
-            await self._access.outside_batch(write())
-        except (Conflict, Erased):
-            raise Stale from None
+        await self._send(write())
 
     async def erase(self) -> None:
-        """Erasing a thread that does not exist would bar its name for nothing."""
-        if await self.store.conversations.get(self.name):
-            try:
-                await self._access.outside_batch(self.store.conversations.erase(self.name))
-            except Pinned:
-                raise
-            except Conflict:  # another has erased it, and the thread has begun anew
-                raise Stale from None
-            await self.refresh()
+        """Deletes the thread, which may then begin anew with the same owner and retention."""
+        await self._access.outside_batch(self.store.conversations.delete_thread(self.id))
+        await self.refresh()
 
 
 class Journals(Generic[J]):
@@ -276,12 +281,13 @@ class Journals(Generic[J]):
         try:
             if before and not before.done():
                 await self._access.wait(before)
-            while True:
+            for _ in _tries(id):
                 with suppress(Stale):
                     if read or not journal.is_warm:
                         await journal.refresh()
                     return await work(journal)
                 read, journal.ahead = True, {}
+            raise AssertionError("The last try raises.")
         finally:
             journal.ahead = {}
             if before:
@@ -320,7 +326,7 @@ class Journals(Generic[J]):
         left = [
             each
             for each in conversations
-            if naming.id_of(each.id) and self._foreign.get(each.token) != _state(each)
+            if thread_of(each.id) and self._foreign.get(each.token) != _state(each)
         ]
         for limit in _TAILS:
             tails = (
@@ -357,4 +363,4 @@ def _state(conversation: Conversation) -> tuple[int, datetime]:
 
 
 def _last(conversation: Conversation, at: datetime, record: Any) -> Last:
-    return Last(naming.id_of(conversation.id) or "", at, record)
+    return Last(thread_of(conversation.id) or "", at, record)

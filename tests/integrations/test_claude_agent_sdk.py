@@ -15,6 +15,7 @@ from claude_agent_sdk.testing import run_session_store_conformance
 
 from ebbstore import Erased, InvalidInput, LimitExceeded, Pinned
 from ebbstore.integrations.claude_agent_sdk import EbbSessionStore
+from ebbstore.toolkit import thread_of
 from tests.support import TRANSCRIPTS, noise
 
 pytestmark = pytest.mark.anyio
@@ -45,7 +46,7 @@ async def test_all_14_contracts_pass(astore):
 
     async def fresh():
         for conversation in await astore.conversations.list():
-            await astore.conversations.erase(conversation.id)
+            await astore.conversations.delete_thread(thread_of(conversation.id))
         made.append(EbbSessionStore(astore))
         return made[-1]
 
@@ -189,7 +190,7 @@ async def test_an_owner_that_is_set_later_reaches_a_fork(sessions, astore):
 async def test_a_run_that_outlives_its_session_does_not_bring_it_back(sessions, astore):
     first, *late = chained("s1", line("q"), call("c"), result("c", "private"))
     await sessions.append(KEY, [first])
-    await astore.conversations.erase("shop/s1")
+    await EbbSessionStore(astore).delete(KEY)
     for key, entries in (KEY, late), (SUB, chained("s1", line("sub", isSidechain=True))):
         with pytest.raises(Erased, match="deleted while this run"):
             await sessions.append(key, entries)

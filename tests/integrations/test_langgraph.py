@@ -19,6 +19,7 @@ from ebbstore import Conflict, Erased, InvalidInput, LimitExceeded, NotFound, Pi
 from ebbstore.cli import main
 from ebbstore.integrations import journal
 from ebbstore.integrations.langgraph import EbbSaver, early
+from ebbstore.toolkit import thread_of
 from tests.integrations.graphs import Cipher, agent, ask, state_type, thread
 from tests.support import drain, noise
 
@@ -44,7 +45,7 @@ async def test_all_81_conformance_tests_pass(kind, store, astore):
     async def fresh():
         for conversation in store.conversations.list(limit=1000):
             if conversation.id.startswith("thread-"):  # the suite's only ids that are not random
-                store.conversations.erase(conversation.id)
+                store.conversations.delete_thread(thread_of(conversation.id))
         yield EbbSaver(store if kind == "store" else astore)
 
     results = (await validate(fresh)).results.values()

@@ -1,4 +1,4 @@
-"""Which generation of its thread each run began in."""
+"""Which of its thread's conversations each run began in."""
 
 import threading
 from collections import OrderedDict
@@ -12,20 +12,20 @@ class Runs:
     """A run is known by its RunControl, which its subgraphs share."""
 
     def __init__(self) -> None:
-        self._generations = OrderedDict[tuple[object, str], int]()
+        self._conversations = OrderedDict[tuple[object, str], str]()
         self._mutex = threading.Lock()
 
-    def begin(self, config: RunnableConfig, thread_id: str, generation: int) -> None:
+    def begin(self, config: RunnableConfig, thread_id: str, conversation: str) -> None:
         if control := _control(config):
             with self._mutex:
-                self._generations.pop((control, thread_id), None)
-                self._generations[control, thread_id] = generation
-                if len(self._generations) > _REMEMBERED:
-                    self._generations.popitem(last=False)
+                self._conversations.pop((control, thread_id), None)
+                self._conversations[control, thread_id] = conversation
+                if len(self._conversations) > _REMEMBERED:
+                    self._conversations.popitem(last=False)
 
-    def began_in(self, config: RunnableConfig, thread_id: str) -> int | None:
+    def began_in(self, config: RunnableConfig, thread_id: str) -> str | None:
         with self._mutex:
-            return self._generations.get((_control(config), thread_id))
+            return self._conversations.get((_control(config), thread_id))
 
 
 def _control(config: RunnableConfig) -> object:

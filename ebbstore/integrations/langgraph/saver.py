@@ -23,14 +23,13 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ebbstore import AsyncStore, Erased, InvalidInput, Store
-from ebbstore.integrations import naming
 from ebbstore.integrations.access import Access, BlockingAccess
 from ebbstore.integrations.journal import Journals
 from ebbstore.integrations.langgraph.early import EarlyWrites
 from ebbstore.integrations.langgraph.runs import Runs
 from ebbstore.integrations.langgraph.thread import Step, Thread, config_of
 from ebbstore.integrations.langgraph.unpacking import Unpacker
-from ebbstore.toolkit import check_count, wrong_type
+from ebbstore.toolkit import check_count, check_thread_id, wrong_type
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -87,13 +86,13 @@ class EbbSaver(BaseCheckpointSaver[Any]):
 
     async def _conversation(self, thread_id: str) -> str:
         """The conversation that holds the thread now."""
-        return await naming.current_name(self._access.store, _id(thread_id))
+        return await self._access.store.conversations.of_thread(_id(thread_id))
 
     async def _get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         async def load(thread: Thread) -> CheckpointTuple | None:
             if not _ns(config):  # each run begins with this call
                 thread.may_be_running = True
-                self._runs.begin(config, thread.id, thread.generation)
+                self._runs.begin(config, thread.id, thread.name)
             step = thread.find(_ns(config), get_checkpoint_id(config))
             return await thread.load(self.serde, step) if step else None
 
@@ -172,7 +171,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
     async def _copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Fork the conversation. Raises Conflict if the target exists."""
         source = await self._conversation(source_thread_id)
-        if await self._access.store.conversations.get(source):
+        if (found := await self._access.store.conversations.get(source)) and found.entries:
             await self._threads.use(_id(target_thread_id), lambda new: new.fork_from(source))
 
     async def _prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
@@ -283,7 +282,7 @@ def _pages(found: list[Found]) -> Iterator[tuple[str, list[Found]]]:
 
 def _id(thread_id: object) -> str:
     """As in LangGraph's own savers, a number or a UUID stands for its text."""
-    return naming.check_id(None if thread_id is None else str(thread_id), "thread_id")
+    return check_thread_id(None if thread_id is None else str(thread_id), "thread_id")
 
 
 def _thread(config: RunnableConfig) -> str:

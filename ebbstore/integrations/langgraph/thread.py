@@ -157,14 +157,14 @@ class Thread(Contents):
         if new:
             await packer.commit({"ns": ns, "id": id, "task": task, "path": path, "writes": new})
 
-    def refuse_late(self, began_in: int | None, id: str | None, *builds_on: str | None) -> None:
+    def refuse_late(self, began_in: str | None, id: str | None, *builds_on: str | None) -> None:
         """A run that outlives its thread would write all of its messages to the next one.
 
-        Not every writer knows the generation that it began in: `update_state` does not.
+        Not every writer knows the conversation that it began in: `update_state` does not.
         """
         older = {each for each in builds_on if each}
         has_no_run = older and not self.may_be_running and not self.shown()
-        if began_in not in (None, self.generation) or has_no_run or older & self._erased:
+        if began_in not in (None, self.name) or has_no_run or older & self._erased:
             self._erased.update([id] if id else [])
             raise Erased(f"Thread {self.id!r} was deleted while this run was using it.")
 

@@ -23,7 +23,7 @@ from ebbstore.integrations.access import Access
 from ebbstore.integrations.journal import Draft, Journals
 from ebbstore.integrations.pydantic_ai.chat import Chat, drafts_of, record_of
 from ebbstore.integrations.tool_results import load_all
-from ebbstore.toolkit import check_count
+from ebbstore.toolkit import check_count, check_thread_id
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class EbbConversationStore(ConversationStore):
 
     async def conversation(self, conversation_id: str) -> str:
         """The ebbstore conversation that holds it now."""
-        return await naming.current_name(self._store, _id(conversation_id))
+        return await self._store.conversations.of_thread(_id(conversation_id))
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
         async def read(journal: Chat) -> ConversationRecord | None:
@@ -115,7 +115,7 @@ class EbbConversationStore(ConversationStore):
             await journal.save(updated, [*copied, *new])
             return None
 
-        while missing := await self._journals.use(id, write):
+        while missing := await self._journals.use(id, write):  # once for each needed entry
             try:
                 copies[missing] = await self._find(missing, Chat.copy, record.forked_from)
             except NotFound:
@@ -221,4 +221,4 @@ def _newest(records: list[ConversationRecord], most: int | None) -> list[Convers
 
 
 def _id(conversation_id: object) -> str:
-    return naming.check_id(conversation_id, "conversation_id")
+    return check_thread_id(conversation_id, "conversation_id")

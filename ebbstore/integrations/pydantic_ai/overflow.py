@@ -4,11 +4,10 @@ from contextlib import suppress
 from datetime import timedelta
 
 from ebbstore import AsyncStore, NotFound, Value, ValueExpired
-from ebbstore.integrations import naming
 from ebbstore.integrations.access import Access
 from ebbstore.integrations.items import newest_first
 from ebbstore.integrations.pydantic_ai.chat import Chat
-from ebbstore.toolkit import check_duration, check_name, wrong_type
+from ebbstore.toolkit import check_duration, check_name, check_thread_id, wrong_type
 
 
 class EbbOverflowStore:
@@ -17,7 +16,7 @@ class EbbOverflowStore:
     def __init__(
         self, store: AsyncStore, conversation: str, *, keep: timedelta | None = None
     ) -> None:
-        self._access, self._id = Access(store), naming.check_id(conversation, "conversation")
+        self._access, self._id = Access(store), check_thread_id(conversation, "conversation")
         self._keep = None if keep is None else check_duration(keep, "keep")
 
     async def write(self, key: str, data: bytes) -> str:
@@ -29,7 +28,7 @@ class EbbOverflowStore:
         with suppress(UnicodeDecodeError):
             value = data.decode()  # text has a preview
         store = self._access.store
-        name = await naming.current_name(store, self._id)
+        name = await store.conversations.of_thread(self._id)
         await self._access.outside_batch(
             store.outputs.record(name, value, tool="overflow", meta=meta, keep=self._keep)
         )
@@ -38,7 +37,7 @@ class EbbOverflowStore:
     async def read(self, handle: str) -> bytes:
         """Raises FileNotFoundError if the output is unknown to this conversation, or is gone."""
         store, mark = self._access.store, Chat.MARK
-        async for item in newest_first(store, await naming.current_name(store, self._id), mark):
+        async for item in newest_first(store, await store.conversations.of_thread(self._id), mark):
             if item.note == {"handle": handle}:
                 try:
                     async with store.values.open(item.ref) as file:
