@@ -7,9 +7,7 @@ from a reducer, so ids are kept apart: `n` is message n with its id, and `-n` is
 
 import copy
 import secrets
-from collections import ChainMap
 from collections.abc import Callable, Hashable
-from hashlib import sha256
 from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -19,7 +17,7 @@ from ebbstore import Meta, NotFound, Value
 from ebbstore.integrations.items import Item
 from ebbstore.integrations.journal import Draft, Journal
 from ebbstore.integrations.langgraph import embedded, shapes
-from ebbstore.integrations.langgraph.shapes import Fingerprints, Key
+from ebbstore.integrations.langgraph.shapes import ChunkKey, Fingerprints, Key
 from ebbstore.toolkit import json_size
 
 Packed = Any
@@ -120,19 +118,21 @@ class Packer:
             if results:
                 runs = self._runs([self._number(result) for result in results])
                 return {"value": self._encode(data), "results": runs, **around}
-        packed = self._place(rest, *dumped)
+        packed = self._place(*dumped)
         return {"value": packed, **around} if holes else packed
 
     def _encode(self, value: object, inline: int = _INLINE) -> Packed:
-        return self._place(value, *self._serde.dumps_typed(value), inline)
+        return self._place(*self._serde.dumps_typed(value), inline)
 
-    def _place(self, value: object, kind: str, data: bytes, inline: int = _INLINE) -> Packed:
+    def _place(self, kind: str, data: bytes, inline: int = _INLINE) -> Packed:
         if len(data) < inline and json_size(packed := [kind, data.decode("latin-1")]) < inline:
             return packed
-        digest = sha256(self._prints.of(value)).digest()
+        digest = self._prints.of_dump(kind, data)
         if not (number := self._thread.known.get(digest) or self._blobs.get(digest)):
-            number = self._blobs[digest] = self._last_blob = self._last_blob + 1
+            number = self._last_blob = self._last_blob + 1
             self._drafts.append(Draft("state", _value(data), {"blob": number, "type": kind}))
+            if digest:
+                self._blobs[digest] = number
         return number
 
     def _runs(self, numbers: list[int]) -> list[Any]:
@@ -151,38 +151,50 @@ class Packer:
 
     def _numbers(self, messages: list[Any]) -> list[int]:
         """Most of a list is as it was, and one fingerprint for several messages is far cheaper."""
-        numbers, thread = [], self._thread
+        numbers = []
         for start in range(0, len(messages), _CHUNK):
             chunk = messages[start : start + _CHUNK]
             key = self._prints.of_messages(chunk) if len(chunk) == _CHUNK else None
-            if not (found := thread.chunks.get(key)):
-                found = [self._number(message) for message in chunk]
-                is_settled = all(thread.ids.get(number) for number in found)
-                if key and is_settled and key == self._prints.of_messages(chunk):
-                    if len(thread.chunks) * _CHUNK > 2 * len(thread.messages):
-                        thread.chunks.clear()  # a sliding window makes new ones all the time
-                    thread.chunks[key] = found
-            numbers += found
+            numbers += (key and self._stored_chunk(key)) or map(self._number, chunk)
         return numbers
 
-    def _number(self, message: Any) -> int:
-        thread, key = self._thread, self._prints.key(message)
-        if (number := thread.known.get(key, 0)) > 0:
-            return number
-        # A reducer may give it an id at any moment, in another thread.
-        message = copy.copy(message) if shapes.is_message(message) else message
-        rest, id = key = self._prints.key(message)
-        known = ChainMap[Any, int](self._messages, thread.known)
-        if (number := known.get(key, 0)) > 0:
-            return number
+    def _stored_chunk(self, key: ChunkKey) -> list[int]:
+        """Its messages' numbers, or none unless all are stored with their ids."""
+        thread = self._thread
+        if (numbers := thread.chunks.get(key)) is None:
+            numbers = [thread.known.get(each, 0) for each in self._prints.keys_in(key)]
+            if min(numbers, default=0) <= 0:
+                return []
+            if len(thread.chunks) * _CHUNK > 2 * len(thread.messages):
+                thread.chunks.clear()  # a sliding window makes new ones all the time
+            thread.chunks[key] = numbers
+        return numbers
+
+    def _stored(self, key: Key) -> int:
+        """The number of the message with this key, or 0."""
+        thread = self._thread
+        number = self._messages.get(key) or thread.known.get(key, 0)
         # An equal message that has since been given an id is another message.
-        number = -known.get((rest, None), 0)
-        if number <= 0 or number in thread.ids or number in self._ids:
-            number = self._add(message)
+        return 0 if -number in thread.ids or -number in self._ids else number
+
+    def _number(self, message: Any) -> int:
+        if number := self._stored(self._prints.key(message)):
+            return number
+        # A node may change it, or a reducer give it an id, at any moment in another thread.
+        message = shapes.snapshot(message)
+        rest, id = key = self._prints.key(message)
+        if number := self._stored(key):
+            return number
+        number, is_intact = -self._stored((rest, None)), True
+        if number <= 0:
+            number = self._add(copy.copy(message) if shapes.is_message(message) else message)
+            is_intact = self._prints.key(message) == key  # a part may have defied the snapshot
         if id is not None:
             self._ids[number] = id
-        self._messages[key] = -number if id is None else number
-        return self._messages[key]
+        signed = -number if id is None else number
+        if is_intact:
+            self._messages[key] = signed
+        return signed
 
     def _add(self, message: Any) -> int:
         name, is_output = shapes.role_of(message)

@@ -4,11 +4,14 @@ import copy
 import io
 import marshal
 import pickle
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import sha256
 from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command, Interrupt, Overwrite, Send
 
 from ebbstore.toolkit import clean_name
@@ -16,7 +19,11 @@ from ebbstore.toolkit import clean_name
 Key = tuple[tuple[object, str, bytes], str | None]
 """A message's class, text and other fields, and then its id."""
 
+ChunkKey = tuple[tuple[type, ...], tuple[str, ...], bytes]
+"""Several messages' classes, texts and other fields."""
+
 DEPTH = 12  # messages that lie deeper in a value are stored as part of it
+_IMMUTABLE = {str, bytes, int, float, bool, type(None)}
 _WRAPPERS = {Send: "arg", Overwrite: "value", Interrupt: "value", Command: "update"}
 
 
@@ -60,7 +67,8 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of a container with each of its parts changed. Anything else is given back."""
     kind = type(value)
     if kind is dict:
-        return {key: change(part) for key, part in value.items()}
+        # A node may add a key at any moment, in another thread. `copy` is one step.
+        return {key: change(part) for key, part in value.copy().items()}
     if kind is list or kind is tuple:
         return kind([change(part) for part in value])
     if isinstance(value, tuple) and hasattr(kind, "_make"):  # such as DeltaChannel's snapshot
@@ -69,6 +77,24 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
         value = copy.copy(value)
         object.__setattr__(value, name, change(getattr(value, name)))
     return value
+
+
+def snapshot(value: Any, depth: int = DEPTH) -> Any:
+    """A copy that no node can change. It shares only what is immutable or cannot be copied."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if depth and kind in (dict, list, tuple):
+        return mapped(value, lambda part: snapshot(part, depth - 1))
+    if depth and is_message(value):
+        value = copy.copy(value)
+        for fields in vars(value), value.__pydantic_extra__ or {}:
+            fields.update(snapshot(fields, depth - 1))
+        return value
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # copying runs the host's code, which may raise anything
+        return value
 
 
 def copier(message: Any) -> tuple[Callable[[], Any], int] | None:
@@ -98,7 +124,7 @@ class Fingerprints:
     """Equal fingerprints mean equal values of equal types.
 
     Ids, identity and == all miss edits, and an encrypting serde never gives the same bytes twice.
-    Nothing is ever unpickled or stored.
+    No pickle is ever stored, and only one that was just made here is loaded.
     """
 
     def __init__(self, serde: SerializerProtocol) -> None:
@@ -116,7 +142,16 @@ class Fingerprints:
             return f"{kind}\0".encode() + data
         return self._buffer.getvalue()
 
-    def of_messages(self, messages: list[Any]) -> Hashable:
+    def of_dump(self, kind: str, data: bytes) -> bytes | None:
+        """A digest of what the serde made, and not of a value that may have changed since."""
+        if type(self._serde) is not JsonPlusSerializer:
+            try:
+                kind, data = "", self.of(self._serde.loads_typed((kind, data)))
+            except Exception:  # only a read has to fail for that
+                return None
+        return sha256(data).digest() + kind.encode()
+
+    def of_messages(self, messages: list[Any]) -> ChunkKey | None:
         """None unless all are LangChain's messages."""
         kinds = tuple(map(type, messages))
         if not all(BaseMessage in kind.__mro__ for kind in set(kinds)):
@@ -126,17 +161,27 @@ class Fingerprints:
         extras = [(m.__pydantic_extra__, m.__pydantic_private__) for m in messages]
         return kinds, texts, self.of((fields, extras))
 
+    def keys_in(self, chunk: ChunkKey) -> list[Key]:
+        """The keys that its messages had when it was made. Empty if they cannot be told."""
+        kinds, texts, pickled = chunk
+        if pickled.startswith(pickle.PROTO):
+            with suppress(Exception):  # the host's code again
+                return list(map(self._key, kinds, texts, *pickle.loads(pickled)))
+        return []
+
     def key(self, message: Any) -> Key:
         """Text is kept as it is: Python hashes a str once, and compares it first by identity."""
         kind = type(message)
         if kind is not dict and BaseMessage not in kind.__mro__:
             return (None, "", self.of(message)), None
         fields = (message if kind is dict else message.__dict__).copy()
-        text, id, extra = "", None, None
-        if type(fields.get("content")) is str:
-            text, fields["content"] = fields["content"], ""
-        if kind is not dict:
-            extra = message.__pydantic_extra__, message.__pydantic_private__
-            if fields["id"] is None or type(fields["id"]) is str:
-                id = fields.pop("id")
+        has_text = type(fields.get("content")) is str
+        text = fields.pop("content") if has_text else ""
+        if kind is dict:
+            return (kind, text, self.of((fields, has_text))), None
+        extra = message.__pydantic_extra__, message.__pydantic_private__
+        return self._key(kind, text, fields, extra)
+
+    def _key(self, kind: type, text: str, fields: dict[str, Any], extra: object) -> Key:
+        id = fields.pop("id") if fields["id"] is None or type(fields["id"]) is str else None
         return (kind, text, self.of((fields, extra))), id

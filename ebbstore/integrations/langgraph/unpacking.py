@@ -1,7 +1,6 @@
 """Turns the entries that `packing` made back into a graph's values."""
 
 import copy
-from hashlib import sha256
 from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -55,16 +54,15 @@ class Unpacker:
             return self._loads(*packed)
         thread = self._thread
         item = thread.part(thread.blobs, packed)
-        value = self._loads(item.note["type"], await thread.read(item))
+        dumped = item.note["type"], _bytes(await thread.read(item))
         if item.id not in thread.seen:
             thread.seen.add(item.id)
-            thread.known[sha256(self._prints.of(value)).digest()] = packed
-        return value
+            if digest := self._prints.of_dump(*dumped):
+                thread.known[digest] = packed
+        return self._serde.loads_typed(dumped)
 
     def _loads(self, kind: str, data: Any) -> Any:
-        return self._serde.loads_typed(
-            (kind, data.encode("latin-1") if isinstance(data, str) else data)
-        )
+        return self._serde.loads_typed((kind, _bytes(data)))
 
     async def _numbers(self, runs: list[Any]) -> list[int]:
         runs = list(runs)
@@ -126,3 +124,7 @@ class Unpacker:
         if "type" in item.note:
             return self._loads(item.note["type"], value)
         return value if isinstance(value, str) else copy.deepcopy(value)
+
+
+def _bytes(data: str | bytes) -> bytes:
+    return data.encode("latin-1") if isinstance(data, str) else data
