@@ -22,13 +22,19 @@ from claude_agent_sdk import (
 from ebbstore import AsyncStore, Erased, InvalidInput, LimitExceeded, Meta
 from ebbstore.integrations.access import Access
 from ebbstore.integrations.items import Item
-from ebbstore.integrations.journal import Draft, Journals
-from ebbstore.integrations.tool_results import MessageJournal, Path, Stored, load_all, split
-from ebbstore.toolkit import check_json, check_name, check_thread_id, json_size, wrong_type
+from ebbstore.integrations.journal import Draft, Journals, RunState
+from ebbstore.integrations.tool_results import (
+    MessageJournal,
+    Place,
+    Stored,
+    is_bulk,
+    load_all,
+    split,
+)
+from ebbstore.toolkit import check_json, check_name, check_thread_id, wrong_type
 
 _MAIN = ""  # the subpath of the main transcript
 _CALL_SEARCH_LIMIT = 50
-_NEVER_EXPIRES = 4096
 _OPENING = 8  # entries at the start of a chain, of which a fork holds some
 _REMEMBERED = 50_000
 
@@ -149,9 +155,11 @@ class _Session(MessageJournal):
         return {"earlier": self._summary}
 
     async def as_source(self) -> _Source:
+        lines = self.transcripts.get(_MAIN, _Transcript()).lines
+        due = await self.deadlines([output for line in lines for output in line.outputs])
         deadlines = {
-            (line.item.note["uuid"], str(output.note["path"])): output.ref.expires_at
-            for line in self.transcripts.get(_MAIN, _Transcript()).lines
+            (line.item.note["uuid"], str(output.note["path"])): due.get(output.id)
+            for line in lines
             for output in line.outputs
         }
         return _Source(self.name, self._is_empty, deadlines)
@@ -190,10 +198,11 @@ class _Session(MessageJournal):
         if added:
             if source and not any(transcript.uuids):
                 await self.descend_from(source.conversation)
-            record = self.unchanged()
+            record, state = self.unchanged(), None
             if subpath == _MAIN:
                 record = {"summary": fold_session_summary(self._summary, key, added)}
-            await self.commit(drafts, record)
+                state = _state_after(added)
+            await self.commit(drafts, record, state=state)
 
     def _refuse_late(self, entries: Sequence[Mapping[str, Any]]) -> None:
         """A run that outlives its session would write the rest of it to the next one."""
@@ -205,18 +214,38 @@ class _Session(MessageJournal):
 
     async def _results(
         self, entry: Mapping[str, Any], tools: dict[str, object], transcript: _Transcript
-    ) -> list[tuple[Path, object]]:
-        results: list[tuple[Path, object]] = []
+    ) -> list[Place]:
+        results: list[Place] = []
         for index, block in _blocks(entry, "tool_result"):
             call = str(block.get("tool_use_id"))
             for line in reversed(transcript.lines[-_CALL_SEARCH_LIMIT:]):
                 if call not in tools and line.item.name == "assistant":
                     tools |= _calls(await self.read(line.item))
-            results.append((["message", "content", index, "content"], tools.get(call)))
-        # The CLI keeps a second copy of a result, for display. It is text when a tool has failed.
-        if results and json_size([entry.get("toolUseResult")]) > _NEVER_EXPIRES:
-            results.append((["toolUseResult"], results[0][1]))
-        return results
+            results.append(Place(["message", "content", index, "content"], tools.get(call)))
+        if results:
+            # The CLI keeps more of a result beside the message, such as a copy for display.
+            # That one, `toolUseResult`, is text when a tool has failed.
+            return results + [
+                Place([name], results[0].tool, name != "toolUseResult" and isinstance(value, dict))
+                for name, value in entry.items()
+                if name != "message" and is_bulk(value)
+            ]
+        match entry:  # what a tool has added as a message of its own
+            case {"isMeta": True, "sourceToolUseID": str(call), "message": {"content": content}}:
+                if is_bulk(content):
+                    return [Place(["message", "content"], tools.get(call))]
+        return []
+
+
+def _state_after(entries: Sequence[Mapping[str, Any]]) -> RunState | None:
+    """A session waits from a call that a hook has deferred until the model speaks again."""
+    for entry in reversed(entries):
+        match entry:
+            case {"attachment": {"type": "hook_deferred_tool"}}:
+                return RunState.WAITING
+            case {"type": "assistant"}:
+                return RunState.OVER
+    return None
 
 
 def _uuid(entry: Mapping[str, Any], field: str = "uuid") -> str | None:

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from datetime import datetime, timedelta
+from enum import Enum, auto
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from ebbstore import (
@@ -61,6 +62,14 @@ class Last(NamedTuple):
     record: Meta
 
 
+class RunState(Enum):
+    """Where a commit leaves the framework's run. That decides whether the thread is paused."""
+
+    WAITING = auto()  # for an answer from outside
+    UNFINISHED = auto()  # it may be under way, at a breakpoint or killed: nothing tells which
+    OVER = auto()
+
+
 class Stale(Exception):
     """The conversation has changed since it was read."""
 
@@ -84,6 +93,7 @@ class Journal(ABC):
         self.id, self.store, self._access, self._keep = id, access.store, access, keep
         self.name = id if thread_of(id) == id else ""  # of its conversation, until `refresh` knows
         self._restores = 0
+        self._exists = self._is_paused = self._is_erased_when_idle = False
         self.ahead: dict[str, Value | None] = {}
         self.last_user: Future[None] | None = None
         self.reset()
@@ -91,6 +101,7 @@ class Journal(ABC):
     def reset(self) -> None:
         self._position = self._entries = self._commits = self.weight = 0
         self._own: set[str] = set()  # entries that it has added, and not yet read back
+        self.expiring: set[str] = set()  # outputs with a deadline, unless known to have expired
         self.is_warm = False
 
     def on_erased(self) -> None:
@@ -113,20 +124,38 @@ class Journal(ABC):
         """The value, as a new object."""
         if (value := self.ahead.get(item.id)) is not None:
             return value if isinstance(value, str | bytes) else self.ahead.pop(item.id)
-        if item.id in self.ahead:
-            raise ValueExpired(item.ref)
         try:
+            if item.id in self.ahead:
+                raise ValueExpired(item.ref)
             return await value_of(self.store, item)
+        except ValueExpired:
+            self.expiring.discard(item.id)
+            raise
         except NotFound:
             if await self.store.conversations.get(self.name):
                 raise
             raise Stale from None
+
+    async def deadlines(self, items: Iterable[Item]) -> dict[str, datetime | None]:
+        """By id, the deadline that a copy inherits. A copy of what is held counts its own."""
+        ids = [item.id for item in items if item.ref.expires_at]
+        try:
+            fetch = self.store.conversations.fetch
+            found = await fetch(self.name, ids, load=_nothing) if ids else []
+        except NotFound:  # erased meanwhile
+            raise Stale from None
+        return {entry.id: entry.at if entry.expired else entry.expires_at for entry in found}
+
+    def _note(self, found: Conversation | None) -> None:
+        self._exists, self._is_paused = bool(found), bool(found and found.paused)
+        self._is_erased_when_idle = bool(found and found.erase_at)
 
     async def refresh(self) -> None:
         """Counts first and reads second, so that a new entry cannot hide a retraction."""
         conversations = self.store.conversations
         for _ in _tries(self.id):
             found = await conversations.get(self.name) if self.name else None
+            self._note(found)
             if found is None:
                 if (name := await conversations.of_thread(self.id)) != self.name:
                     self.name = name
@@ -159,11 +188,15 @@ class Journal(ABC):
                     self._own.remove(entry.id)
                 elif item := item_of(entry, self.MARK):
                     self._add(item, await self.read(item) if "commit" in item.note else None)
+                if entry.expired:
+                    self.expiring.discard(entry.id)
                 self._position, self._entries = entry.position, self._entries + 1
             if len(page) < _PAGE:
                 return self._position > start
 
     def _add(self, item: Item, record: Meta | None) -> None:
+        if item.ref.expires_at:
+            self.expiring.add(item.id)
         if record is None:
             self.add_item(item)
         else:
@@ -172,12 +205,16 @@ class Journal(ABC):
         self.weight += _ENTRY_BYTES + len(item.ref.preview)
 
     async def commit(
-        self, drafts: Sequence[Draft], record: Meta, retract: Sequence[str] = ()
+        self,
+        drafts: Sequence[Draft],
+        record: Meta,
+        retract: Sequence[str] = (),
+        state: RunState | None = None,
     ) -> None:
-        """Writes all or nothing."""
+        """Writes all or nothing. With no `state`, the thread stays paused or not as it is."""
         number, self.is_warm = self._commits + 1, False
         try:
-            written = await self._send(self._write(drafts, record, retract, number))
+            written = await self._send(self._write(drafts, record, retract, number, state))
         except Conflict:
             self._commits = number  # a retracted record keeps its key, but no read would find it
             raise Stale from None
@@ -186,7 +223,22 @@ class Journal(ABC):
             item = Item(each.id, name, each.ref, each.at, (each.meta or {})[self.MARK])
             self._add(item, record if each is written[-1] else None)
             self._own.add(each.id)
+        self._is_paused = self._pauses(state, written)
+        if not self._exists and state is RunState.UNFINISHED:
+            # Only now can it be read whether the store gives new conversations a retention.
+            self._note(await self.store.conversations.get(self.name))
+            if self._pauses(state) and not self._is_paused:
+                await self._access.outside_batch(self.store.conversations.pause(self.name))
+                self._is_paused = True
         self.is_warm = not retract
+
+    def _pauses(self, state: RunState | None, written: Iterable[Message | Output] = ()) -> bool:
+        """Whether the thread is paused after this commit."""
+        if state is RunState.UNFINISHED and not self._is_paused:
+            # Every turn passes through this state, so only a thread with something to lose pays.
+            can_expire = self.expiring or any(each.ref.expires_at for each in written)
+            return bool(can_expire or self._is_erased_when_idle)
+        return state is RunState.WAITING or (self._is_paused and state is not RunState.OVER)
 
     async def _send(self, write: Operation[T]) -> T:
         """Runs a write. A deleted thread goes on elsewhere, but any other erasure is final."""
@@ -198,11 +250,17 @@ class Journal(ABC):
             raise Stale from None
 
     async def _write(
-        self, drafts: Sequence[Draft], record: Meta, retract: Sequence[str], number: int
+        self,
+        drafts: Sequence[Draft],
+        record: Meta,
+        retract: Sequence[str],
+        number: int,
+        state: RunState | None,
     ) -> list[Message | Output]:
         store, name = self.store, self.name
         written: list[Message | Output] = []
-        async with store.batch() if drafts or retract else nullcontext():
+        is_one_write = not (drafts or retract) and self._pauses(state) == self._is_paused
+        async with nullcontext() if is_one_write else store.batch():
             for role, value, note, is_output, until in drafts:
                 meta = {self.MARK: note}
                 if is_output:
@@ -214,6 +272,8 @@ class Journal(ABC):
             if retract:
                 await store.conversations.retract(name, *retract)
             written.append(await self._append_record(record, number))
+            if (paused := self._pauses(state, written)) != self._is_paused:
+                await (store.conversations.pause if paused else store.conversations.resume)(name)
         return written
 
     async def _append_record(self, record: Meta, number: int) -> Message:
@@ -356,6 +416,10 @@ class Journals(Generic[J]):
         """One with no record is read to its start, but not again until it changes."""
         if len(self._foreign) < _FOREIGN:
             self._foreign[conversation.token] = _state(conversation)
+
+
+def _nothing(entry: Entry) -> bool:
+    return False
 
 
 def _state(conversation: Conversation) -> tuple[int, datetime]:

@@ -2,19 +2,30 @@
 
 import secrets
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import reduce
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 from ebbstore import Meta, ValueExpired
 from ebbstore.integrations.items import Item
 from ebbstore.integrations.journal import Draft, Journal
-from ebbstore.toolkit import clean_name
+from ebbstore.toolkit import clean_name, json_size
 
 Path = Sequence[str | int]
+
+BULK = 4096  # bytes. A smaller value stays in its event, and so could not expire anyway
+
+
+class Place(NamedTuple):
+    """Where a message has a part of a tool's result."""
+
+    path: Path
+    tool: object
+    needs_dict: bool = False  # otherwise text must be valid there
 
 
 def expired_text(size: int, preview: str) -> str:
@@ -25,17 +36,26 @@ def expired_text(size: int, preview: str) -> str:
     )
 
 
-def split(
-    role: object, message: Any, note: Meta, results: Iterable[tuple[Path, object]]
-) -> list[Draft]:
-    """`results` has the path and the tool of each. Text must be valid at each of those paths."""
+def stand_in(notice: str, needs_dict: bool) -> object:
+    """What takes an expired value's place."""
+    return {"expired": notice} if needs_dict else notice
+
+
+def is_bulk(value: object) -> bool:
+    """Whether a field beside a result is worth an output of its own."""
+    return json_size([value]) > BULK
+
+
+def split(role: object, message: Any, note: Meta, results: Iterable[Place]) -> list[Draft]:
+    """The message without its results, and then each of those as an output."""
     # The tag keeps the outputs of a retracted message from joining the message before it.
     message, outputs, tag = deepcopy(message), [], secrets.token_urlsafe(3)
-    for path, tool in results:
+    for path, tool, needs_dict in results:
         holder = reduce(getitem, path[:-1], message)
         if isinstance(result := holder.get(path[-1]), str | list | dict):
             holder[path[-1]] = ""
-            outputs.append(Draft(clean_name(tool, "tool"), result, {"path": path, "of": tag}, True))
+            place = {"path": path, "of": tag} | ({"dict": True} if needs_dict else {})
+            outputs.append(Draft(clean_name(tool, "tool"), result, place, True))
     if outputs:
         note = {**note, "tag": tag}
     return [Draft(clean_name(role, "message"), message, note), *outputs]
@@ -55,12 +75,12 @@ class Stored:
             reduce(getitem, path, message)[last] = await _result(journal, output)
         return message
 
-    async def copy(self, journal: Journal) -> list[Draft]:
+    async def copy(self, journal: Journal, deadlines: Mapping[str, datetime | None]) -> list[Draft]:
         """For another conversation. The results keep their deadlines."""
         drafts = [Draft(self.item.name, await journal.read(self.item), self.item.note)]
         for output in self.outputs:
             result = await _result(journal, output)
-            drafts.append(Draft(output.name, result, output.note, True, output.ref.expires_at))
+            drafts.append(Draft(output.name, result, output.note, True, deadlines.get(output.id)))
         return drafts
 
 
@@ -77,7 +97,7 @@ async def _result(journal: Journal, output: Item) -> Any:
     try:
         return await journal.read(output)
     except ValueExpired as error:
-        return expired_text(error.ref.size, error.ref.preview)
+        return stand_in(expired_text(error.ref.size, error.ref.preview), "dict" in output.note)
 
 
 class MessageJournal(Journal):

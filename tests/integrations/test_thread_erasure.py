@@ -166,6 +166,7 @@ async def test_many_writers_at_once_all_get_in(astore, kind):
                 return await writer.write(text)
             except ConversationConflict:  # Pydantic AI leaves this retry to its caller
                 continue
+        raise AssertionError("It lost more often than the others wrote.")
 
     texts = [f"{number:02}" for number in range(20)]
     await asyncio.gather(*map(write, texts))

@@ -11,6 +11,7 @@ import ormsgpack
 from langgraph.checkpoint.serde import jsonplus
 
 from ebbstore.integrations.langgraph import shapes
+from ebbstore.integrations.tool_results import BULK
 
 _HOLD_MSGPACK = {
     jsonplus.EXT_CONSTRUCTOR_SINGLE_ARG,
@@ -31,6 +32,9 @@ def take_results(data: bytes, marker: str) -> tuple[bytes, list[dict[str, Any]]]
         is_result = "tool" in (fields.get("type"), fields.get("role"))
         if is_result and type(result["content"]) in (str, list) and shapes.is_json(result):
             fields["content"] = f"{marker}r{len(results)}"
+            for name in shapes.SIDE_FIELDS:
+                if len(side := _pack(fields.get(name))) > BULK:
+                    result[name], fields[name] = side, None
             results.append({**result, "role": "tool"})
 
     if b"tool_call_id" not in data:
@@ -42,11 +46,14 @@ def take_results(data: bytes, marker: str) -> tuple[bytes, list[dict[str, Any]]]
 
 
 def put_results(data: bytes, marker: str, results: list[dict[str, Any]]) -> bytes:
-    contents = {f"{marker}r{index}": each["content"] for index, each in enumerate(results)}
+    marked = {f"{marker}r{index}": each for index, each in enumerate(results)}
 
     def put(fields: dict[str, Any]) -> None:
-        if type(content := fields["content"]) is str:
-            fields["content"] = contents.get(content, content)
+        if type(fields["content"]) is str and (result := marked.get(fields["content"])):
+            fields["content"] = result["content"]
+            for name in shapes.SIDE_FIELDS.keys() & result.keys():
+                side = result[name]  # packed, unless it has expired
+                fields[name] = _unpack(side, ormsgpack.Ext) if type(side) is bytes else side
 
     return _rewrite(data, put)
 
@@ -60,5 +67,12 @@ def _rewrite(data: bytes, change: Callable[[dict[str, Any]], None]) -> bytes:
             change(part)
         return shapes.mapped(part, walk)
 
-    value = ormsgpack.unpackb(data, ext_hook=ext, option=ormsgpack.OPT_NON_STR_KEYS)
-    return ormsgpack.packb(walk(value), option=ormsgpack.OPT_NON_STR_KEYS)
+    return _pack(walk(_unpack(data, ext)))
+
+
+def _pack(value: object) -> bytes:
+    return ormsgpack.packb(value, option=ormsgpack.OPT_NON_STR_KEYS)
+
+
+def _unpack(data: bytes, ext: Callable[[int, bytes], ormsgpack.Ext]) -> Any:
+    return ormsgpack.unpackb(data, ext_hook=ext, option=ormsgpack.OPT_NON_STR_KEYS)

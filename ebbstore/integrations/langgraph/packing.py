@@ -15,9 +15,10 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from ebbstore import Meta, NotFound, Value
 from ebbstore.integrations.items import Item
-from ebbstore.integrations.journal import Draft, Journal
+from ebbstore.integrations.journal import Draft, Journal, RunState
 from ebbstore.integrations.langgraph import embedded, shapes
 from ebbstore.integrations.langgraph.shapes import ChunkKey, Fingerprints, Key
+from ebbstore.integrations.tool_results import BULK
 from ebbstore.toolkit import json_size
 
 Packed = Any
@@ -48,9 +49,25 @@ class Contents(Journal):
         self.chunks: dict[Hashable, list[int]] = {}
         self.keys: dict[int, list[Key]] = {}
         self.seen: set[Hashable] = set()
-        self.texts: dict[int, Value] = {}
+        self.texts: dict[str, Value] = {}  # by entry
         self.copiers: dict[int, Callable[[], Any]] = {}  # of messages that can never change
         self.read_by: SerializerProtocol | None = None
+        self._dated: dict[int, list[str]] = {}  # results' entries that have a deadline
+        # The results that could expire when the last run began, and those that it was given.
+        self.earlier: set[int] = set()
+        self.lent: dict[tuple[int, Key], tuple[int, object]] = {}
+
+    def begin_lending(self) -> None:
+        """Start to tell the results that a run carries on from equal ones that its tools make."""
+        self.earlier, self.lent = set(filter(self.can_expire, self._dated)), {}
+
+    def can_expire(self, number: int) -> bool:
+        return number in self._dated and not self.expiring.isdisjoint(self._dated[number])
+
+    def entries_of(self, number: int) -> list[Item]:
+        """A message's own entry, and the outputs that hold its side fields."""
+        item = self.part(self.messages, number)
+        return [item, *[self.part(self.blobs, n) for n in item.note.get("sides", {}).values()]]
 
     def add_item(self, item: Item) -> None:
         if number := item.note.get("blob"):
@@ -58,6 +75,9 @@ class Contents(Journal):
         else:
             self.last_message = item.note["message"]
             self.messages[self.last_message] = item
+            sides = map(self.blobs.get, item.note.get("sides", {}).values())
+            if dated := [each.id for each in (item, *sides) if each and each.ref.expires_at]:
+                self._dated[self.last_message] = dated
 
     def forget(self, number: int) -> None:
         """If an expired result ever comes again, it must be stored again."""
@@ -69,7 +89,9 @@ class Contents(Journal):
     def learn(self, key: Key, number: int) -> None:
         if key not in self.known:
             self.weight += len(key[0][1]) + len(key[0][2])
-        self.known[key] = number
+        other = abs(self.known.get(key, 0))
+        if other <= abs(number) or not self.can_expire(other):  # of equal results, the newest
+            self.known[key] = number
         self.keys.setdefault(abs(number), []).append(key)
 
     def part(self, parts: dict[int, Item], number: int) -> Item:
@@ -84,7 +106,8 @@ class Contents(Journal):
 class Packer:
     """The values of one commit."""
 
-    def __init__(self, thread: Contents, serde: SerializerProtocol) -> None:
+    def __init__(self, thread: Contents, serde: SerializerProtocol, is_borrower: bool) -> None:
+        self._is_borrower = is_borrower and bool(thread.earlier)
         self._thread, self._serde, self._prints = thread, serde, Fingerprints(serde)
         self._drafts: list[Draft] = []
         self._last_message, self._last_blob = thread.last_message, thread.last_blob
@@ -92,8 +115,9 @@ class Packer:
         self._blobs: dict[Hashable, int] = {}
         self._ids: dict[int, str] = {}
 
-    async def commit(self, record: Meta) -> None:
-        await self._thread.commit(self._drafts, {**record, "ids": list(self._ids.items())})
+    async def commit(self, record: Meta, state: RunState | None) -> None:
+        record = {**record, "ids": list(self._ids.items())}
+        await self._thread.commit(self._drafts, record, state=state)
         self._thread.known.update(self._blobs)
         for key, number in self._messages.items():
             self._thread.learn(key, number)
@@ -116,7 +140,7 @@ class Packer:
         if kind == "msgpack" and type(self._serde) is JsonPlusSerializer:
             data, results = embedded.take_results(data, _MARKER)
             if results:
-                runs = self._runs([self._number(result) for result in results])
+                runs = self._runs([self._number(result, is_copy=True) for result in results])
                 return {"value": self._encode(data), "results": runs, **around}
         packed = self._place(*dumped)
         return {"value": packed, **around} if holes else packed
@@ -151,7 +175,7 @@ class Packer:
 
     def _numbers(self, messages: list[Any]) -> list[int]:
         """Most of a list is as it was, and one fingerprint for several messages is far cheaper."""
-        numbers = []
+        numbers: list[int] = []
         for start in range(0, len(messages), _CHUNK):
             chunk = messages[start : start + _CHUNK]
             key = self._prints.of_messages(chunk) if len(chunk) == _CHUNK else None
@@ -159,7 +183,7 @@ class Packer:
         return numbers
 
     def _stored_chunk(self, key: ChunkKey) -> list[int]:
-        """Its messages' numbers, or none unless all are stored with their ids."""
+        """Its messages' numbers, or none unless all are stored with their ids, and for good."""
         thread = self._thread
         if (numbers := thread.chunks.get(key)) is None:
             numbers = [thread.known.get(each, 0) for each in self._prints.keys_in(key)]
@@ -167,25 +191,31 @@ class Packer:
                 return []
             if len(thread.chunks) * _CHUNK > 2 * len(thread.messages):
                 thread.chunks.clear()  # a sliding window makes new ones all the time
-            thread.chunks[key] = numbers
+            thread.chunks[key] = numbers = [] if any(map(thread.can_expire, numbers)) else numbers
         return numbers
 
-    def _stored(self, key: Key) -> int:
+    def _stored(self, key: Key, anchor: object) -> int:
         """The number of the message with this key, or 0."""
         thread = self._thread
         number = self._messages.get(key) or thread.known.get(key, 0)
+        if anchor is not None:
+            if lent := thread.lent.get((id(anchor), key)):
+                number, _ = lent
+            elif abs(number) in thread.earlier:
+                return 0  # a tool has given it again, so it needs a deadline of its own
         # An equal message that has since been given an id is another message.
         return 0 if -number in thread.ids or -number in self._ids else number
 
-    def _number(self, message: Any) -> int:
-        if number := self._stored(self._prints.key(message)):
+    def _number(self, message: Any, *, is_copy: bool = False) -> int:
+        anchor = shapes.anchor(message) if self._is_borrower and not is_copy else None
+        if number := self._stored(self._prints.key(message), anchor):
             return number
         # A node may change it, or a reducer give it an id, at any moment in another thread.
         message = shapes.snapshot(message)
         rest, id = key = self._prints.key(message)
-        if number := self._stored(key):
+        if number := self._stored(key, anchor):
             return number
-        number, is_intact = -self._stored((rest, None)), True
+        number, is_intact = -self._stored((rest, None), anchor), True
         if number <= 0:
             number = self._add(copy.copy(message) if shapes.is_message(message) else message)
             is_intact = self._prints.key(message) == key  # a part may have defied the snapshot
@@ -202,17 +232,40 @@ class Packer:
         note: Meta = {}
         if shapes.comes_apart(message):
             fields = shapes.fields_of(message)
-            content, fields["content"], note["content"] = fields["content"], "", True
-            # Another serde may encrypt, so nothing goes round it.
-            if type(self._serde) is not JsonPlusSerializer or not shapes.is_json(content):
-                note["type"], data = self._serde.dumps_typed(content)
-                if is_output and len(data) > _TEXT:
-                    note["preview"] = self._encode(_preview(str(content)))
-                content = _value(data)
+            content, note = self._outside(fields["content"], is_output)
+            fields["content"], note["content"] = "", True
+            if is_output and (sides := self._take_sides(message, name)):
+                note["sides"] = sides
         note["fields"] = self._encode(message)
         note["message"] = self._last_message = self._last_message + 1
         self._drafts.append(Draft(name, content, note, is_output))
         return self._last_message
+
+    def _take_sides(self, message: Any, tool: str) -> dict[str, int]:
+        """Moves a result's bulky side fields to blobs that are outputs. Gives their numbers."""
+        fields, sides = shapes.fields_of(message), {}
+        for name, needs_dict in shapes.SIDE_FIELDS.items():
+            side = shapes.side_field(message, name)
+            if side is None or (type(side) is dict and not side):
+                continue
+            if len(self._serde.dumps_typed(side)[1]) > BULK:
+                value, note = self._outside(side, is_output=True)
+                sides[name] = note["blob"] = self._last_blob = self._last_blob + 1
+                self._drafts.append(Draft(tool, value, note, is_output=True))
+                fields[name] = {} if needs_dict else None
+        return sides
+
+    def _outside(self, part: Any, is_output: bool) -> tuple[Value, Meta]:
+        """A part of a message as an entry's value, and what its note needs to read that."""
+        # Another serde may encrypt, so nothing goes round it.
+        is_plain = type(self._serde) is JsonPlusSerializer and type(part) in (str, list, dict)
+        if is_plain and shapes.is_json(part):
+            return part, {}
+        kind, data = self._serde.dumps_typed(part)
+        note: Meta = {"type": kind}
+        if is_output and len(data) > _TEXT:
+            note["preview"] = self._encode(_preview(str(part)))
+        return _value(data), note
 
 
 def _value(data: bytes) -> Value:

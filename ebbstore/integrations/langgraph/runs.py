@@ -1,31 +1,72 @@
-"""Which of its thread's conversations each run began in."""
+"""What a saver can tell about a run: where it began, and whether it is over."""
 
 import threading
 from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, TASKS
+from langgraph.constants import START
+
+from ebbstore.integrations.journal import RunState
 
 _REMEMBERED = 10_000  # nothing tells a saver that a run has ended
+_HANDLED = "__error_source_node__"  # is written beside an error that goes to a handler
+
+
+@dataclass
+class Run:
+    control: object  # its RunControl, which its subgraphs share
+    conversation: str  # that held its thread when it began
+    state: RunState = RunState.UNFINISHED
 
 
 class Runs:
-    """A run is known by its RunControl, which its subgraphs share."""
-
     def __init__(self) -> None:
-        self._conversations = OrderedDict[tuple[object, str], str]()
+        self._runs = OrderedDict[tuple[object, str], Run]()
         self._mutex = threading.Lock()
 
     def begin(self, config: RunnableConfig, thread_id: str, conversation: str) -> None:
         if control := _control(config):
             with self._mutex:
-                self._conversations.pop((control, thread_id), None)
-                self._conversations[control, thread_id] = conversation
-                if len(self._conversations) > _REMEMBERED:
-                    self._conversations.popitem(last=False)
+                self._runs.pop((control, thread_id), None)
+                self._runs[control, thread_id] = Run(control, conversation)
+                if len(self._runs) > _REMEMBERED:
+                    self._runs.popitem(last=False)
 
-    def began_in(self, config: RunnableConfig, thread_id: str) -> str | None:
+    def get(self, config: RunnableConfig, thread_id: str) -> Run | None:
+        """None for a call outside a run, such as `get_state` or `update_state`."""
         with self._mutex:
-            return self._conversations.get((_control(config), thread_id))
+            return self._runs.get((_control(config), thread_id))
+
+
+def state_at(values: Mapping[str, Any]) -> RunState:
+    """By a checkpoint's channels, which say whether any node is still to run."""
+    has_next = any(_triggers(channel, value) for channel, value in values.items())
+    return RunState.UNFINISHED if has_next else RunState.OVER
+
+
+def state_after(state: RunState, writes: Iterable[tuple[str, Any]]) -> RunState:
+    """After one task's writes. A question stays open even if another task fails."""
+    written = dict(writes)
+    if INTERRUPT in written or state is RunState.WAITING:
+        return RunState.WAITING
+    if ERROR not in written or _HANDLED in written:
+        return state
+    error = written[ERROR]
+    was_stopped = isinstance(error, BaseException) and not isinstance(error, Exception)
+    return state if was_stopped else RunState.OVER
+
+
+def _triggers(channel: str, value: Any) -> bool:
+    if channel.startswith("join:"):  # such as join:a+b:c, which holds the nodes that have run
+        seen = value[0] if isinstance(value, tuple | list) and value else value
+        return isinstance(seen, set) and len("+".join(seen)) == len(channel.split(":")[1])
+    return (
+        channel == START or channel.startswith("branch:to:") or (channel == TASKS and bool(value))
+    )
 
 
 def _control(config: RunnableConfig) -> object:

@@ -91,12 +91,15 @@ class EbbSaver(BaseCheckpointSaver[Any]):
     async def _get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         async def load(thread: Thread) -> CheckpointTuple | None:
             if not _ns(config):  # each run begins with this call
-                thread.may_be_running = True
                 self._runs.begin(config, thread.id, thread.name)
+                thread.begin(self._runs.get(config, thread.id))
             step = thread.find(_ns(config), get_checkpoint_id(config))
-            return await thread.load(self.serde, step) if step else None
+            return await thread.load(self._unpacker(thread, config), step) if step else None
 
         return await self._threads.use(_thread(config), load)
+
+    def _unpacker(self, thread: Thread, config: RunnableConfig) -> Unpacker:
+        return Unpacker(thread, self.serde, thread.is_used_by(self._runs.get(config, thread.id)))
 
     async def _put(
         self,
@@ -111,9 +114,9 @@ class EbbSaver(BaseCheckpointSaver[Any]):
             nonlocal is_stored
             if not is_stored:
                 parents = (metadata.get("parents") or {}).values()
-                began_in = self._runs.began_in(config, id)
-                thread.refuse_late(began_in, checkpoint["id"], parent, *parents)
-                await thread.put(self.serde, ns, parent, checkpoint, metadata)
+                run = self._runs.get(config, id)
+                thread.refuse_late(run, checkpoint["id"], parent, *parents)
+                await thread.put(self.serde, run, ns, parent, checkpoint, metadata)
                 is_stored = True
             await self._early.save(place, thread)
 
@@ -134,18 +137,18 @@ class EbbSaver(BaseCheckpointSaver[Any]):
         task_path: str = "",
     ) -> None:
         async def save(thread: Thread) -> None:
-            thread.refuse_late(began_in, None, id)
-            await thread.put_writes(self.serde, ns, id, writes, task_id, task_path)
+            thread.refuse_late(run, None, id)
+            await thread.put_writes(self.serde, run, ns, id, writes, task_id, task_path)
 
         async def put(thread: Thread) -> None:
-            if began_in is None or thread.has(ns, id):
+            if run is None or thread.has(ns, id):
                 await save(thread)
             else:
-                thread.refuse_late(began_in, None, id)
+                thread.refuse_late(run, None, id)
                 self._early.hold((thread.id, ns, id), save)
 
         ns, id = _ns(config), str(config["configurable"]["checkpoint_id"])
-        began_in = self._runs.began_in(config, _thread(config))
+        run = self._runs.get(config, _thread(config))
         await self._threads.use(_thread(config), put, read=False)
         if place := self._early.excess():
             try:
@@ -160,7 +163,8 @@ class EbbSaver(BaseCheckpointSaver[Any]):
     ) -> Mapping[str, DeltaChannelHistory]:
         async def load(thread: Thread) -> Mapping[str, DeltaChannelHistory]:
             step = thread.find(_ns(config), get_checkpoint_id(config))
-            return {name: await thread.history(self.serde, step, name) for name in channels}
+            unpacker = self._unpacker(thread, config)
+            return {name: await thread.history(unpacker, step, name) for name in channels}
 
         return await self._threads.use(_thread(config), load)
 
@@ -179,7 +183,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
 
         async def keep_latest(thread: Thread) -> None:
             latest = {step.ns: step for step in sorted(thread.shown(), key=lambda step: step.id)}
-            await thread.remove(lambda step: step is not latest[step.ns])
+            await thread.remove(self.serde, lambda step: step is not latest[step.ns])
 
         if strategy not in ("keep_latest", "delete"):
             raise InvalidInput(f"strategy must be 'keep_latest' or 'delete', not {strategy!r}.")
@@ -194,7 +198,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
 
         if runs := {str(id) for id in _several(run_ids, "run_ids")}:
             async for id, _, _ in self._threads.last_records():
-                await self._threads.use(id, lambda thread: thread.remove(is_of_runs))
+                await self._threads.use(id, lambda thread: thread.remove(self.serde, is_of_runs))
 
     async def _matching(
         self,
@@ -231,7 +235,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
     async def _load(self, thread_id: str, found: Sequence[Found]) -> builtins.list[CheckpointTuple]:
         async def load(thread: Thread) -> builtins.list[CheckpointTuple]:
             steps = [thread.find(ns, id) for id, ns, _ in found]
-            return [await thread.load(self.serde, step) for step in steps if step]
+            return [await thread.load(Unpacker(thread, self.serde), step) for step in steps if step]
 
         return await self._threads.use(thread_id, load)
 

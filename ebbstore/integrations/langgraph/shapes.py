@@ -4,7 +4,7 @@ import copy
 import io
 import marshal
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from hashlib import sha256
 from typing import Any
@@ -23,6 +23,9 @@ ChunkKey = tuple[tuple[type, ...], tuple[str, ...], bytes]
 """Several messages' classes, texts and other fields."""
 
 DEPTH = 12  # messages that lie deeper in a value are stored as part of it
+SIDE_FIELDS = {"artifact": False, "additional_kwargs": True, "response_metadata": True}
+"""Where a result may have bulk beside its content, and whether that must be a dict."""
+
 _IMMUTABLE = {str, bytes, int, float, bool, type(None)}
 _WRAPPERS = {Send: "arg", Overwrite: "value", Interrupt: "value", Command: "update"}
 
@@ -52,6 +55,36 @@ def role_of(message: Any) -> tuple[str, bool]:
     if isinstance(message, ToolMessage) or role == "tool":
         return clean_name(fields.get("name"), "tool"), comes_apart(message)
     return role, False
+
+
+def side_field(message: Any, name: str) -> Any:
+    """As the serde would meet it. That dumps a message's nested models and dataclasses to dicts."""
+    value = fields_of(message).get(name)
+    if type(message) is dict or type(value) in _IMMUTABLE or is_json(value):
+        return value
+    return message.model_dump(include={name})[name]
+
+
+def anchor(message: Any) -> object:
+    """An object in a result that its copies share, but an equal result from a new call does not.
+
+    That is its first text or number, which no copy makes anew and every read does. The content
+    comes last, since a small one is cached. None if it is no result, or has no such part.
+    """
+
+    def leaves(value: Any, depth: int) -> Iterator[object]:
+        if type(value) in (dict, list, tuple):
+            for part in value.copy().values() if type(value) is dict else value:
+                yield from leaves(part, depth - 1) if depth else ()
+        elif type(value) in (str, bytes, int, float):
+            size = len(value) if isinstance(value, str | bytes) else abs(value) / 256
+            if size > 1 or type(value) is float:  # Python has only one of each smaller object
+                yield value
+
+    if not role_of(message)[1]:
+        return None
+    fields = fields_of(message)
+    return next(leaves([fields.get(name) for name in (*SIDE_FIELDS, "content")], DEPTH), None)
 
 
 def is_json(value: object, depth: int = 50) -> bool:

@@ -20,7 +20,9 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from ebbstore import Erased, Meta
 from ebbstore.integrations.access import Access
 from ebbstore.integrations.items import Item
+from ebbstore.integrations.journal import RunState
 from ebbstore.integrations.langgraph.packing import Contents, Packed, Packer
+from ebbstore.integrations.langgraph.runs import Run, state_after, state_at
 from ebbstore.integrations.langgraph.unpacking import Unpacker
 
 
@@ -63,6 +65,19 @@ class Thread(Contents):
     def reset(self) -> None:
         super().reset()
         self._steps = defaultdict[str, dict[str, Step]](dict)
+        self._head = ""  # the id of the outermost graph's latest checkpoint
+        self._user: tuple[object, str] = None, ""  # the last run's control, and the head it found
+
+    def begin(self, run: Run | None) -> None:
+        """A run may read its first checkpoint, and then another before it writes."""
+        self.may_be_running = True
+        if run and self._user != (run.control, self._head):
+            self._user = run.control, self._head
+            self.begin_lending()
+
+    def is_used_by(self, run: Run | None) -> bool:
+        """Whether this is the run that began last, of which it is known what it has read."""
+        return run is not None and run.control is self._user[0]
 
     def on_erased(self) -> None:
         if ids := {id for steps in self._steps.values() for id in steps}:
@@ -86,6 +101,7 @@ class Thread(Contents):
                 step.writes[task, idx] = Write(record["path"], task, idx, channel, value)
         else:
             step.record, step.shown = record, True
+            self._head = self._head if ns else max(self._head, id)
             self._erased.discard(id)  # it was copied back
 
     def shown(self, ns: str | None = None) -> list[Step]:
@@ -104,8 +120,8 @@ class Thread(Contents):
         step = self._steps.get(ns, {}).get(id)
         return step if step and step.shown else None
 
-    async def load(self, serde: SerializerProtocol, step: Step) -> CheckpointTuple:
-        unpack, record = Unpacker(self, serde).unpack, step.record
+    async def load(self, unpacker: Unpacker, step: Step) -> CheckpointTuple:
+        unpack, record = unpacker.unpack, step.record
         checkpoint = await unpack(record["checkpoint"])
         checkpoint["channel_values"] = {k: await unpack(v) for k, v in record["values"].items()}
         return CheckpointTuple(
@@ -119,60 +135,79 @@ class Thread(Contents):
     async def put(
         self,
         serde: SerializerProtocol,
+        run: Run | None,
         ns: str,
         parent: str | None,
         checkpoint: Checkpoint,
         metadata: CheckpointMetadata,
     ) -> None:
         self.may_be_running = True
-        packer, run = await self._packer(serde, ns, parent), metadata.get("run_id")
-        values = {name: packer.pack(v) for name, v in list(checkpoint["channel_values"].items())}
+        packer, run_id = await self._packer(serde, run, ns, parent), metadata.get("run_id")
+        channels = checkpoint["channel_values"].copy()
+        values = {name: packer.pack(value) for name, value in channels.items()}
         record = {
             "ns": ns,
             "id": checkpoint["id"],
             "parent": parent,
-            "run": None if run is None else str(run),
+            "run": None if run_id is None else str(run_id),
             "deltas": list(metadata.get("counters_since_delta_snapshot") or ()),
             "checkpoint": packer.pack({**checkpoint, "channel_values": {}}),
             "metadata": packer.pack(metadata),
             "values": values,
         }
-        await packer.commit(record)
+        if ns:
+            state = _in_subgraph(run)
+        else:
+            state = state_at(channels) if checkpoint["id"] >= self._head else None
+        await packer.commit(record, state)
+        if run and not ns:
+            run.state = RunState.UNFINISHED  # it has gone on, whatever its last step wrote
 
     async def put_writes(
         self,
         serde: SerializerProtocol,
+        run: Run | None,
         ns: str,
         id: str,
         writes: Sequence[tuple[str, Any]],
         task: str,
         path: str,
     ) -> None:
-        packer, step = await self._packer(serde, ns, id), self._steps[ns].get(id)
+        packer, step = await self._packer(serde, run, ns, id), self._steps[ns].get(id)
         new = []
         for position, (channel, value) in enumerate(writes):
             idx = WRITES_IDX_MAP.get(channel, position)
             if idx < 0 or not step or (task, idx) not in step.writes:
                 new.append([idx, channel, packer.pack(value)])
-        if new:
-            await packer.commit({"ns": ns, "id": id, "task": task, "path": path, "writes": new})
+        if not new:
+            return
+        state = _in_subgraph(run) if ns else None
+        if not ns and id == self._head:  # the writes of earlier steps may come late
+            state = state_after(run.state if run else RunState.UNFINISHED, writes)
+            if run:
+                run.state = state
+            if state is RunState.UNFINISHED and not (run and path):
+                state = None  # no node wrote it, so the graph may have ended long ago
+        await packer.commit({"ns": ns, "id": id, "task": task, "path": path, "writes": new}, state)
 
-    def refuse_late(self, began_in: str | None, id: str | None, *builds_on: str | None) -> None:
+    def refuse_late(self, run: Run | None, id: str | None, *builds_on: str | None) -> None:
         """A run that outlives its thread would write all of its messages to the next one.
 
         Not every writer knows the conversation that it began in: `update_state` does not.
         """
         older = {each for each in builds_on if each}
         has_no_run = older and not self.may_be_running and not self.shown()
-        if began_in not in (None, self.name) or has_no_run or older & self._erased:
+        if (run and run.conversation != self.name) or has_no_run or older & self._erased:
             self._erased.update([id] if id else [])
             raise Erased(f"Thread {self.id!r} was deleted while this run was using it.")
 
-    async def _packer(self, serde: SerializerProtocol, ns: str, id: str | None) -> Packer:
+    async def _packer(
+        self, serde: SerializerProtocol, run: Run | None, ns: str, id: str | None
+    ) -> Packer:
         # If the thread left the cache in mid-run, a read shows again what is stored already.
         if self.messages and not self.known and (step := self.find(ns, id) or self.find("", None)):
-            await self.load(serde, step)
-        return Packer(self, serde)
+            await self.load(Unpacker(self, serde), step)
+        return Packer(self, serde, self.is_used_by(run))
 
     def _lineage(self, step: Step, channel: str) -> Iterator[Step]:
         """The ancestors, nearest first, up to and with one that has the channel's value."""
@@ -186,9 +221,9 @@ class Thread(Contents):
                 return
 
     async def history(
-        self, serde: SerializerProtocol, step: Step | None, channel: str
+        self, unpacker: Unpacker, step: Step | None, channel: str
     ) -> DeltaChannelHistory:
-        unpack = (unpacker := Unpacker(self, serde)).unpack
+        unpack = unpacker.unpack
         line = list(self._lineage(step, channel))[::-1] if step else []
         writes = [w for each in line for w in each.ordered_writes() if w.channel == channel]
         await unpacker.read_ahead([write.value for write in writes])
@@ -199,7 +234,7 @@ class Thread(Contents):
             history["seed"] = await unpack(line[0].record["values"][channel])
         return history
 
-    async def remove(self, unwanted: Callable[[Step], bool]) -> None:
+    async def remove(self, serde: SerializerProtocol, unwanted: Callable[[Step], bool]) -> None:
         """Retract checkpoints, but only hide those that a remaining DeltaChannel is built from."""
         if not (removed := {(step.ns, step.id) for step in self.shown() if unwanted(step)}):
             return
@@ -220,4 +255,19 @@ class Thread(Contents):
             "hide": sorted(removed & needed),
             "ids": [pair for step in gone for pair in step.ids],
         }
-        await self.commit([], record, retract=[id for step in gone for id in step.entries])
+        state = await self._state_with(serde, kept) if ("", self._head) in removed else None
+        await self.commit([], record, [id for step in gone for id in step.entries], state)
+
+    async def _state_with(self, serde: SerializerProtocol, steps: list[Step]) -> RunState:
+        """Where the thread stands once only these are left."""
+        if not (head := max([s for s in steps if not s.ns], key=lambda s: s.id, default=None)):
+            return RunState.OVER
+        found = await self.load(Unpacker(self, serde), head)
+        writes = [(channel, value) for _, channel, value in found.pending_writes or ()]
+        state = state_at(found.checkpoint["channel_values"])
+        return state if state is RunState.OVER else state_after(state, writes)
+
+
+def _in_subgraph(run: Run | None) -> RunState | None:
+    """A subgraph's end or failure is not its parent's, so its records only show work under way."""
+    return run.state if run else None

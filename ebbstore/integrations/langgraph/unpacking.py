@@ -11,13 +11,14 @@ from ebbstore.integrations.items import Item
 from ebbstore.integrations.langgraph import embedded, shapes
 from ebbstore.integrations.langgraph.packing import Contents, Packed
 from ebbstore.integrations.langgraph.shapes import Fingerprints
-from ebbstore.integrations.tool_results import expired_text
+from ebbstore.integrations.tool_results import expired_text, stand_in
 
 
 class Unpacker:
     """Gives new objects each time, since nodes may change them."""
 
-    def __init__(self, thread: Contents, serde: SerializerProtocol) -> None:
+    def __init__(self, thread: Contents, serde: SerializerProtocol, lends: bool = False) -> None:
+        self._lends = lends  # to the run that began last
         self._thread, self._serde, self._prints = thread, serde, Fingerprints(serde)
         if thread.read_by is not serde:  # another allowlist may give other objects
             thread.read_by, thread.copiers = serde, {}
@@ -78,8 +79,9 @@ class Unpacker:
 
     async def _read_ahead(self, numbers: list[int]) -> None:
         thread, copiers = self._thread, self._thread.copiers
-        unread = {abs(signed) for signed in numbers if signed not in copiers} - thread.texts.keys()
-        await thread.read_ahead([thread.part(thread.messages, number) for number in unread])
+        unread = {abs(signed) for signed in numbers if signed not in copiers}
+        items = [item for number in unread for item in thread.entries_of(number)]
+        await thread.read_ahead([item for item in items if item.id not in thread.texts])
 
     async def _messages(self, runs: list[Any]) -> list[Any]:
         await self._read_ahead(numbers := await self._numbers(runs))
@@ -88,25 +90,32 @@ class Unpacker:
 
     async def _message(self, signed: int) -> Any:
         thread, number = self._thread, abs(signed)
-        item = thread.part(thread.messages, number)
-        note = item.note
-        message, expired = await self._decode(note["fields"]), False
-        if "content" in note:
+        item, *sides = items = thread.entries_of(number)
+        message = await self._decode(item.note["fields"])
+        parts = dict(zip(item.note.get("sides", ()), sides, strict=True))
+        expired: tuple[str, ...] = ()
+        for name, part in ({"content": item, **parts} if "content" in item.note else {}).items():
             try:
-                content = await self._content(number, item)
+                value = await self._content(part)
             except ValueExpired as error:
+                note, expired = part.note, (*expired, name)
                 preview = await self._decode(note["preview"]) if "preview" in note else None
-                content, expired = expired_text(error.ref.size, preview or error.ref.preview), True
-            shapes.fields_of(message)["content"] = content
+                notice = expired_text(error.ref.size, preview or error.ref.preview)
+                value = stand_in(notice, shapes.SIDE_FIELDS.get(name, False))
+            shapes.fields_of(message)[name] = value
         if signed > 0 and number in thread.ids:
             shapes.fields_of(message)["id"] = thread.ids[number]
         if (signed, expired) not in thread.seen:
             thread.seen.add((signed, expired))
-            if expired and (number, "gone") not in thread.seen:
-                thread.seen.add((number, "gone"))
+            if expired and (number, expired, "gone") not in thread.seen:
+                thread.seen.add((number, expired, "gone"))
                 thread.forget(number)
             thread.learn(self._prints.key(message), signed)
-        if type(self._serde) is JsonPlusSerializer and number in thread.texts:
+        if self._lends and number in thread.earlier:
+            anchor = shapes.anchor(message)  # is kept, so that no other object can get its id
+            thread.lent[id(anchor), self._prints.key(message)] = signed, anchor
+        is_lasting = all(each.id in thread.texts for each in items)
+        if type(self._serde) is JsonPlusSerializer and is_lasting:
             self._remember(signed, message)
         return message
 
@@ -115,11 +124,11 @@ class Unpacker:
             self._thread.copiers[signed], size = made
             self._thread.weight += size
 
-    async def _content(self, number: int, item: Item) -> Any:
-        if (value := self._thread.texts.get(number)) is None:
+    async def _content(self, item: Item) -> Any:
+        if (value := self._thread.texts.get(item.id)) is None:
             value = await self._thread.read(item)
             if not item.ref.expires_at:  # only the store knows what has expired
-                self._thread.texts[number] = value
+                self._thread.texts[item.id] = value
                 self._thread.weight += item.ref.size
         if "type" in item.note:
             return self._loads(item.note["type"], value)

@@ -1,7 +1,7 @@
 """One Pydantic AI conversation as a journal."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,10 +15,18 @@ from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 from ebbstore import Meta, NotFound, ValueExpired
 from ebbstore.integrations.items import Item
-from ebbstore.integrations.journal import Draft
-from ebbstore.integrations.tool_results import MessageJournal, Path, Stored, read_ahead, split
+from ebbstore.integrations.journal import Draft, RunState
+from ebbstore.integrations.tool_results import (
+    MessageJournal,
+    Place,
+    Stored,
+    is_bulk,
+    read_ahead,
+    split,
+)
 
 _RECORD = TypeAdapter(ConversationRecord)
+_TOOL_CONTENT = "pydantic_ai.capability_content"  # of a tool that may not speak as the user
 
 
 class Chat(MessageJournal):
@@ -61,7 +69,9 @@ class Chat(MessageJournal):
     ) -> ConversationRecord:
         dumped = _RECORD.dump_python(record, mode="json", exclude={"conversation_id"})
         saved = record_of(self.id, dumped)  # what cannot be read back must not be written
-        await self.commit(drafts, dumped)
+        asked = record.deferred_tool_requests
+        is_waiting = asked and (asked.calls or asked.approvals)
+        await self.commit(drafts, dumped, state=RunState.WAITING if is_waiting else RunState.OVER)
         return saved
 
     def line(self, head_id: str, limit: int | None = None) -> list[Stored]:
@@ -77,12 +87,14 @@ class Chat(MessageJournal):
     async def copy(self, head_id: str) -> list[Draft]:
         """The history up to an entry, with the spilled outputs that it names."""
         await read_ahead(self, line := self.line(head_id))
-        drafts = [draft for stored in line for draft in await stored.copy(self)]
+        outputs = [output for stored in line for output in stored.outputs]
+        deadlines = await self.deadlines([*outputs, *self._spills.values()])
+        drafts = [draft for stored in line for draft in await stored.copy(self, deadlines)]
         text = json.dumps([draft.value for draft in drafts]) if self._spills else ""
         for handle, item in self._spills.items():
             if json.dumps(handle)[1:-1] in text:
                 with suppress(ValueExpired):
-                    value, until = await self.read(item), item.ref.expires_at
+                    value, until = await self.read(item), deadlines.get(item.id)
                     drafts.append(Draft(item.name, value, item.note, True, until))
         return drafts
 
@@ -91,12 +103,33 @@ def record_of(id: str, stored: Meta) -> ConversationRecord:
     return _RECORD.validate_json(json.dumps({**stored, "conversation_id": id}))
 
 
-def drafts_of(entry: ConversationEntry) -> list[Draft]:
-    message: Any = ModelMessagesTypeAdapter.dump_python([entry.message], mode="json")[0]
-    # A provider's own results, and those with a kind, are parsed again and cannot become text.
-    results: list[tuple[Path, object]] = [
-        (["parts", index, "content"], part["tool_name"])
-        for index, part in enumerate(message["parts"])
-        if part["part_kind"] == "tool-return" and not part.get("tool_kind")
-    ]
-    return split(message["kind"], message, {"id": entry.id, "parent": entry.parent_id}, results)
+def drafts_of(entries: Sequence[ConversationEntry]) -> list[Draft]:
+    runs, drafts = {entry.id: entry.message.run_id for entry in entries}, []
+    for entry in entries:
+        message: Any = ModelMessagesTypeAdapter.dump_python([entry.message], mode="json")[0]
+        results = _results(message, runs.get(entry.parent_id or ""))
+        note = {"id": entry.id, "parent": entry.parent_id}
+        drafts += split(message["kind"], message, note, results)
+    return drafts
+
+
+def _results(message: Meta, parent_run: str | None) -> Iterator[Place]:
+    """Where a message has what tools gave. Their `ToolReturn.content` follows their returns."""
+    parts, run, tools, contents = message["parts"], message["run_id"], [], []
+    for index, part in enumerate(parts):
+        if part["part_kind"] == "tool-return":
+            tools.append(part["tool_name"])
+            # A provider's own results, and those with a kind, are parsed again. Text would not do.
+            if not part.get("tool_kind"):
+                yield Place(["parts", index, "content"], tools[-1])
+                if is_bulk(part["metadata"]):
+                    yield Place(["parts", index, "metadata"], tools[-1], needs_dict=True)
+        elif tools and (part["part_kind"] == "user-prompt" or part.get("kind") == _TOOL_CONTENT):
+            contents.append(index)
+    if not run:
+        return  # it was merged from several requests, so its prompts may be the user's
+    if run != parent_run and contents and parts[contents[-1]]["part_kind"] == "user-prompt":
+        contents.pop()  # a resumed run puts the user's own prompt there, and nothing marks which
+    for index in contents[: len(tools)]:
+        if is_bulk(parts[index]["content"]):
+            yield Place(["parts", index, "content"], tools[0] if len(set(tools)) == 1 else None)

@@ -95,7 +95,7 @@ class EbbConversationStore(ConversationStore):
         expected_revision: str | None,
     ) -> None:
         id = _id(record.conversation_id)
-        new = [draft for entry in new_entries for draft in drafts_of(entry)]
+        new = drafts_of(new_entries)
         needed = {record.head_id, *record.branches, *[entry.parent_id for entry in new_entries]}
         needed -= {entry.id for entry in new_entries}
         copies: dict[str, list[Draft]] = {}
