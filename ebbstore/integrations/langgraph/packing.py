@@ -52,7 +52,7 @@ class Contents(Journal):
         self.texts: dict[str, Value] = {}  # by entry
         self.copiers: dict[int, Callable[[], Any]] = {}  # of messages that can never change
         self.read_by: SerializerProtocol | None = None
-        self._dated: dict[int, list[str]] = {}  # results' entries that have a deadline
+        self._dated: dict[int, list[str]] = {}  # the entries of results that may have a deadline
         # The results that could expire when the last run began, and those that it was given.
         self.earlier: set[int] = set()
         self.lent: dict[tuple[int, Key], tuple[int, object]] = {}
@@ -67,7 +67,9 @@ class Contents(Journal):
     def entries_of(self, number: int) -> list[Item]:
         """A message's own entry, and the outputs that hold its side fields."""
         item = self.part(self.messages, number)
-        return [item, *[self.part(self.blobs, n) for n in item.note.get("sides", {}).values()]]
+        if "sides" not in item.note:
+            return [item]
+        return [item, *[self.part(self.blobs, side) for side in item.note["sides"].values()]]
 
     def add_item(self, item: Item) -> None:
         if number := item.note.get("blob"):
@@ -75,9 +77,9 @@ class Contents(Journal):
         else:
             self.last_message = item.note["message"]
             self.messages[self.last_message] = item
-            sides = map(self.blobs.get, item.note.get("sides", {}).values())
-            if dated := [each.id for each in (item, *sides) if each and each.ref.expires_at]:
-                self._dated[self.last_message] = dated
+            if item.ref.expires_at or "sides" in item.note:
+                parts = item, *map(self.blobs.get, item.note.get("sides", {}).values())
+                self._dated[self.last_message] = [each.id for each in parts if each]
 
     def forget(self, number: int) -> None:
         """If an expired result ever comes again, it must be stored again."""

@@ -90,16 +90,18 @@ class Unpacker:
 
     async def _message(self, signed: int) -> Any:
         thread, number = self._thread, abs(signed)
-        item, *sides = items = thread.entries_of(number)
-        message = await self._decode(item.note["fields"])
-        parts = dict(zip(item.note.get("sides", ()), sides, strict=True))
+        items = thread.entries_of(number)
+        note, is_lasting = items[0].note, "content" in items[0].note
+        message = await self._decode(note["fields"])
         expired: tuple[str, ...] = ()
-        for name, part in ({"content": item, **parts} if "content" in item.note else {}).items():
+        names = ("content", *note.get("sides", ())) if "content" in note else ()
+        for name, part in zip(names, items, strict=False):
+            is_lasting = is_lasting and not part.ref.expires_at
             try:
                 value = await self._content(part)
             except ValueExpired as error:
-                note, expired = part.note, (*expired, name)
-                preview = await self._decode(note["preview"]) if "preview" in note else None
+                expired, preview = (*expired, name), part.note.get("preview")
+                preview = preview and await self._decode(preview)
                 notice = expired_text(error.ref.size, preview or error.ref.preview)
                 value = stand_in(notice, shapes.SIDE_FIELDS.get(name, False))
             shapes.fields_of(message)[name] = value
@@ -114,7 +116,6 @@ class Unpacker:
         if self._lends and number in thread.earlier:
             anchor = shapes.anchor(message)  # is kept, so that no other object can get its id
             thread.lent[id(anchor), self._prints.key(message)] = signed, anchor
-        is_lasting = all(each.id in thread.texts for each in items)
         if type(self._serde) is JsonPlusSerializer and is_lasting:
             self._remember(signed, message)
         return message
