@@ -23,14 +23,13 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ebbstore import AsyncStore, Erased, InvalidInput, Store
-from ebbstore.integrations import naming
 from ebbstore.integrations.access import Access, BlockingAccess
 from ebbstore.integrations.journal import Journals
 from ebbstore.integrations.langgraph.early import EarlyWrites
 from ebbstore.integrations.langgraph.runs import Runs
 from ebbstore.integrations.langgraph.thread import Step, Thread, config_of
 from ebbstore.integrations.langgraph.unpacking import Unpacker
-from ebbstore.toolkit import check_count, wrong_type
+from ebbstore.toolkit import check_count, check_thread_id, wrong_type
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -87,17 +86,20 @@ class EbbSaver(BaseCheckpointSaver[Any]):
 
     async def _conversation(self, thread_id: str) -> str:
         """The conversation that holds the thread now."""
-        return await naming.current_name(self._access.store, _id(thread_id))
+        return await self._access.store.conversations.of_thread(_id(thread_id))
 
     async def _get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         async def load(thread: Thread) -> CheckpointTuple | None:
             if not _ns(config):  # each run begins with this call
-                thread.may_be_running = True
-                self._runs.begin(config, thread.id, thread.generation)
+                self._runs.begin(config, thread.id, thread.name)
+                thread.begin(self._runs.get(config, thread.id))
             step = thread.find(_ns(config), get_checkpoint_id(config))
-            return await thread.load(self.serde, step) if step else None
+            return await thread.load(self._unpacker(thread, config), step) if step else None
 
         return await self._threads.use(_thread(config), load)
+
+    def _unpacker(self, thread: Thread, config: RunnableConfig) -> Unpacker:
+        return Unpacker(thread, self.serde, thread.is_used_by(self._runs.get(config, thread.id)))
 
     async def _put(
         self,
@@ -112,9 +114,9 @@ class EbbSaver(BaseCheckpointSaver[Any]):
             nonlocal is_stored
             if not is_stored:
                 parents = (metadata.get("parents") or {}).values()
-                began_in = self._runs.began_in(config, id)
-                thread.refuse_late(began_in, checkpoint["id"], parent, *parents)
-                await thread.put(self.serde, ns, parent, checkpoint, metadata)
+                run = self._runs.get(config, id)
+                thread.refuse_late(run, checkpoint["id"], parent, *parents)
+                await thread.put(self.serde, run, ns, parent, checkpoint, metadata)
                 is_stored = True
             await self._early.save(place, thread)
 
@@ -135,18 +137,18 @@ class EbbSaver(BaseCheckpointSaver[Any]):
         task_path: str = "",
     ) -> None:
         async def save(thread: Thread) -> None:
-            thread.refuse_late(began_in, None, id)
-            await thread.put_writes(self.serde, ns, id, writes, task_id, task_path)
+            thread.refuse_late(run, None, id)
+            await thread.put_writes(self.serde, run, ns, id, writes, task_id, task_path)
 
         async def put(thread: Thread) -> None:
-            if began_in is None or thread.has(ns, id):
+            if run is None or thread.has(ns, id):
                 await save(thread)
             else:
-                thread.refuse_late(began_in, None, id)
+                thread.refuse_late(run, None, id)
                 self._early.hold((thread.id, ns, id), save)
 
         ns, id = _ns(config), str(config["configurable"]["checkpoint_id"])
-        began_in = self._runs.began_in(config, _thread(config))
+        run = self._runs.get(config, _thread(config))
         await self._threads.use(_thread(config), put, read=False)
         if place := self._early.excess():
             try:
@@ -161,7 +163,8 @@ class EbbSaver(BaseCheckpointSaver[Any]):
     ) -> Mapping[str, DeltaChannelHistory]:
         async def load(thread: Thread) -> Mapping[str, DeltaChannelHistory]:
             step = thread.find(_ns(config), get_checkpoint_id(config))
-            return {name: await thread.history(self.serde, step, name) for name in channels}
+            unpacker = self._unpacker(thread, config)
+            return {name: await thread.history(unpacker, step, name) for name in channels}
 
         return await self._threads.use(_thread(config), load)
 
@@ -172,7 +175,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
     async def _copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Fork the conversation. Raises Conflict if the target exists."""
         source = await self._conversation(source_thread_id)
-        if await self._access.store.conversations.get(source):
+        if (found := await self._access.store.conversations.get(source)) and found.entries:
             await self._threads.use(_id(target_thread_id), lambda new: new.fork_from(source))
 
     async def _prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
@@ -180,7 +183,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
 
         async def keep_latest(thread: Thread) -> None:
             latest = {step.ns: step for step in sorted(thread.shown(), key=lambda step: step.id)}
-            await thread.remove(lambda step: step is not latest[step.ns])
+            await thread.remove(self.serde, lambda step: step is not latest[step.ns])
 
         if strategy not in ("keep_latest", "delete"):
             raise InvalidInput(f"strategy must be 'keep_latest' or 'delete', not {strategy!r}.")
@@ -195,7 +198,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
 
         if runs := {str(id) for id in _several(run_ids, "run_ids")}:
             async for id, _, _ in self._threads.last_records():
-                await self._threads.use(id, lambda thread: thread.remove(is_of_runs))
+                await self._threads.use(id, lambda thread: thread.remove(self.serde, is_of_runs))
 
     async def _matching(
         self,
@@ -232,7 +235,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
     async def _load(self, thread_id: str, found: Sequence[Found]) -> builtins.list[CheckpointTuple]:
         async def load(thread: Thread) -> builtins.list[CheckpointTuple]:
             steps = [thread.find(ns, id) for id, ns, _ in found]
-            return [await thread.load(self.serde, step) for step in steps if step]
+            return [await thread.load(Unpacker(thread, self.serde), step) for step in steps if step]
 
         return await self._threads.use(thread_id, load)
 
@@ -283,7 +286,7 @@ def _pages(found: list[Found]) -> Iterator[tuple[str, list[Found]]]:
 
 def _id(thread_id: object) -> str:
     """As in LangGraph's own savers, a number or a UUID stands for its text."""
-    return naming.check_id(None if thread_id is None else str(thread_id), "thread_id")
+    return check_thread_id(None if thread_id is None else str(thread_id), "thread_id")
 
 
 def _thread(config: RunnableConfig) -> str:

@@ -4,11 +4,14 @@ import copy
 import io
 import marshal
 import pickle
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from hashlib import sha256
 from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command, Interrupt, Overwrite, Send
 
 from ebbstore.toolkit import clean_name
@@ -16,7 +19,14 @@ from ebbstore.toolkit import clean_name
 Key = tuple[tuple[object, str, bytes], str | None]
 """A message's class, text and other fields, and then its id."""
 
+ChunkKey = tuple[tuple[type, ...], tuple[str, ...], bytes]
+"""Several messages' classes, texts and other fields."""
+
 DEPTH = 12  # messages that lie deeper in a value are stored as part of it
+SIDE_FIELDS = {"artifact": False, "additional_kwargs": True, "response_metadata": True}
+"""Where a result may have bulk beside its content, and whether that must be a dict."""
+
+_IMMUTABLE = {str, bytes, int, float, bool, type(None)}
 _WRAPPERS = {Send: "arg", Overwrite: "value", Interrupt: "value", Command: "update"}
 
 
@@ -47,6 +57,36 @@ def role_of(message: Any) -> tuple[str, bool]:
     return role, False
 
 
+def side_field(message: Any, name: str) -> Any:
+    """As the serde would meet it. That dumps a message's nested models and dataclasses to dicts."""
+    value = fields_of(message).get(name)
+    if type(message) is dict or type(value) in _IMMUTABLE or is_json(value):
+        return value
+    return message.model_dump(include={name})[name]
+
+
+def anchor(message: Any) -> object:
+    """An object in a result that its copies share, but an equal result from a new call does not.
+
+    That is its first text or number, which no copy makes anew and every read does. The content
+    comes last, since a small one is cached. None if it is no result, or has no such part.
+    """
+
+    def leaves(value: Any, depth: int) -> Iterator[object]:
+        if type(value) in (dict, list, tuple):
+            for part in value.copy().values() if type(value) is dict else value:
+                yield from leaves(part, depth - 1) if depth else ()
+        elif type(value) in (str, bytes, int, float):
+            size = len(value) if isinstance(value, str | bytes) else abs(value) / 256
+            if size > 1 or type(value) is float:  # Python has only one of each smaller object
+                yield value
+
+    if not role_of(message)[1]:
+        return None
+    fields = fields_of(message)
+    return next(leaves([fields.get(name) for name in (*SIDE_FIELDS, "content")], DEPTH), None)
+
+
 def is_json(value: object, depth: int = 50) -> bool:
     """Whether JSON gives it back with the same types."""
     if type(value) is dict and depth:
@@ -60,7 +100,8 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of a container with each of its parts changed. Anything else is given back."""
     kind = type(value)
     if kind is dict:
-        return {key: change(part) for key, part in value.items()}
+        # A node may add a key at any moment, in another thread. `copy` is one step.
+        return {key: change(part) for key, part in value.copy().items()}
     if kind is list or kind is tuple:
         return kind([change(part) for part in value])
     if isinstance(value, tuple) and hasattr(kind, "_make"):  # such as DeltaChannel's snapshot
@@ -69,6 +110,24 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
         value = copy.copy(value)
         object.__setattr__(value, name, change(getattr(value, name)))
     return value
+
+
+def snapshot(value: Any, depth: int = DEPTH) -> Any:
+    """A copy that no node can change. It shares only what is immutable or cannot be copied."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if depth and kind in (dict, list, tuple):
+        return mapped(value, lambda part: snapshot(part, depth - 1))
+    if depth and is_message(value):
+        value = copy.copy(value)
+        for fields in vars(value), value.__pydantic_extra__ or {}:
+            fields.update(snapshot(fields, depth - 1))
+        return value
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # copying runs the host's code, which may raise anything
+        return value
 
 
 def copier(message: Any) -> tuple[Callable[[], Any], int] | None:
@@ -98,7 +157,7 @@ class Fingerprints:
     """Equal fingerprints mean equal values of equal types.
 
     Ids, identity and == all miss edits, and an encrypting serde never gives the same bytes twice.
-    Nothing is ever unpickled or stored.
+    No pickle is ever stored, and only one that was just made here is loaded.
     """
 
     def __init__(self, serde: SerializerProtocol) -> None:
@@ -116,7 +175,16 @@ class Fingerprints:
             return f"{kind}\0".encode() + data
         return self._buffer.getvalue()
 
-    def of_messages(self, messages: list[Any]) -> Hashable:
+    def of_dump(self, kind: str, data: bytes) -> bytes | None:
+        """A digest of what the serde made, and not of a value that may have changed since."""
+        if type(self._serde) is not JsonPlusSerializer:
+            try:
+                kind, data = "", self.of(self._serde.loads_typed((kind, data)))
+            except Exception:  # only a read has to fail for that
+                return None
+        return sha256(data).digest() + kind.encode()
+
+    def of_messages(self, messages: list[Any]) -> ChunkKey | None:
         """None unless all are LangChain's messages."""
         kinds = tuple(map(type, messages))
         if not all(BaseMessage in kind.__mro__ for kind in set(kinds)):
@@ -126,17 +194,27 @@ class Fingerprints:
         extras = [(m.__pydantic_extra__, m.__pydantic_private__) for m in messages]
         return kinds, texts, self.of((fields, extras))
 
+    def keys_in(self, chunk: ChunkKey) -> list[Key]:
+        """The keys that its messages had when it was made. Empty if they cannot be told."""
+        kinds, texts, pickled = chunk
+        if pickled.startswith(pickle.PROTO):
+            with suppress(Exception):  # the host's code again
+                return list(map(self._key, kinds, texts, *pickle.loads(pickled)))
+        return []
+
     def key(self, message: Any) -> Key:
         """Text is kept as it is: Python hashes a str once, and compares it first by identity."""
         kind = type(message)
         if kind is not dict and BaseMessage not in kind.__mro__:
             return (None, "", self.of(message)), None
         fields = (message if kind is dict else message.__dict__).copy()
-        text, id, extra = "", None, None
-        if type(fields.get("content")) is str:
-            text, fields["content"] = fields["content"], ""
-        if kind is not dict:
-            extra = message.__pydantic_extra__, message.__pydantic_private__
-            if fields["id"] is None or type(fields["id"]) is str:
-                id = fields.pop("id")
+        has_text = type(fields.get("content")) is str
+        text = fields.pop("content") if has_text else ""
+        if kind is dict:
+            return (kind, text, self.of((fields, has_text))), None
+        extra = message.__pydantic_extra__, message.__pydantic_private__
+        return self._key(kind, text, fields, extra)
+
+    def _key(self, kind: type, text: str, fields: dict[str, Any], extra: object) -> Key:
+        id = fields.pop("id") if fields["id"] is None or type(fields["id"]) is str else None
         return (kind, text, self.of((fields, extra))), id
