@@ -8,10 +8,11 @@ import secrets
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from datetime import datetime, timedelta
+from enum import Enum, auto
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from ebbstore import (
@@ -23,14 +24,13 @@ from ebbstore import (
     Meta,
     NotFound,
     Output,
-    Pinned,
     Value,
     ValueExpired,
 )
 from ebbstore.integrations import naming
-from ebbstore.integrations.access import Access
+from ebbstore.integrations.access import Access, Operation
 from ebbstore.integrations.items import Item, item_of, newest_first, value_of
-from ebbstore.toolkit import check_duration
+from ebbstore.toolkit import check_duration, thread_of
 
 T = TypeVar("T")
 J = TypeVar("J", bound="Journal")
@@ -39,6 +39,7 @@ _CACHED_THREADS = 256
 _CACHED_BYTES = 128 * 2**20
 _FOREIGN = 100_000
 _PAGE = 4096
+_TRIES = 4096  # each is lost to another writer's commit, or to the key of a retracted record
 _TAILS = (1, 16)  # how many entries a listing reads of all conversations at once
 _ENTRY_BYTES = 2000  # about what an entry takes in memory, beside its text
 
@@ -61,8 +62,25 @@ class Last(NamedTuple):
     record: Meta
 
 
+class RunState(Enum):
+    """Where a commit leaves the framework's run. That decides whether the thread is paused."""
+
+    WAITING = auto()  # for an answer from outside
+    UNFINISHED = auto()  # it may be under way, at a breakpoint or killed: nothing tells which
+    OVER = auto()
+
+
 class Stale(Exception):
     """The conversation has changed since it was read."""
+
+
+def _tries(thread: str) -> Iterator[int]:
+    """Counts the tries of a loop, and raises Conflict after the last."""
+    yield from range(_TRIES)
+    raise Conflict(
+        f"Thread {thread!r} changed during each of {_TRIES} tries to use it. "
+        "Try again, with fewer writers at once."
+    )
 
 
 class Journal(ABC):
@@ -73,18 +91,17 @@ class Journal(ABC):
 
     def __init__(self, access: Access, id: str, keep: timedelta | None) -> None:
         self.id, self.store, self._access, self._keep = id, access.store, access, keep
-        self.generation = self._restores = 0
+        self.name = id if thread_of(id) == id else ""  # of its conversation, until `refresh` knows
+        self._restores = 0
+        self._exists = self._is_paused = self._is_erased_when_idle = False
         self.ahead: dict[str, Value | None] = {}
         self.last_user: Future[None] | None = None
         self.reset()
 
-    @property
-    def name(self) -> str:
-        return naming.name_of(self.id, self.generation)
-
     def reset(self) -> None:
         self._position = self._entries = self._commits = self.weight = 0
         self._own: set[str] = set()  # entries that it has added, and not yet read back
+        self.expiring: set[str] = set()  # outputs with a deadline, unless known to have expired
         self.is_warm = False
 
     def on_erased(self) -> None:
@@ -107,25 +124,44 @@ class Journal(ABC):
         """The value, as a new object."""
         if (value := self.ahead.get(item.id)) is not None:
             return value if isinstance(value, str | bytes) else self.ahead.pop(item.id)
-        if item.id in self.ahead:
-            raise ValueExpired(item.ref)
         try:
+            if item.id in self.ahead:
+                raise ValueExpired(item.ref)
             return await value_of(self.store, item)
+        except ValueExpired:
+            self.expiring.discard(item.id)
+            raise
         except NotFound:
             if await self.store.conversations.get(self.name):
                 raise
             raise Stale from None
 
+    async def deadlines(self, items: Iterable[Item]) -> dict[str, datetime | None]:
+        """By id, the deadline that a copy inherits. A copy of what is held counts its own."""
+        ids = [item.id for item in items if item.ref.expires_at]
+        try:
+            fetch = self.store.conversations.fetch
+            found = await fetch(self.name, ids, load=_nothing) if ids else []
+        except NotFound:  # erased meanwhile
+            raise Stale from None
+        return {entry.id: entry.at if entry.expired else entry.expires_at for entry in found}
+
+    def _note(self, found: Conversation | None) -> None:
+        self._exists, self._is_paused = bool(found), bool(found and found.paused)
+        self._is_erased_when_idle = bool(found and found.erase_at)
+
     async def refresh(self) -> None:
         """Counts first and reads second, so that a new entry cannot hide a retraction."""
-        while True:
-            found = await self.store.conversations.get(self.name)
+        conversations = self.store.conversations
+        for _ in _tries(self.id):
+            found = await conversations.get(self.name) if self.name else None
+            self._note(found)
             if found is None:
-                generation = await naming.current_generation(self.store, self.id, self.generation)
-                if generation != self.generation:
-                    self.generation = generation
+                if (name := await conversations.of_thread(self.id)) != self.name:
+                    self.name = name
                     self.on_erased()
-                elif not (self._entries or self._own):
+                    continue
+                if not (self._entries or self._own):
                     return
             elif found.restores != self._restores:
                 self._restores = found.restores
@@ -152,11 +188,15 @@ class Journal(ABC):
                     self._own.remove(entry.id)
                 elif item := item_of(entry, self.MARK):
                     self._add(item, await self.read(item) if "commit" in item.note else None)
+                if entry.expired:
+                    self.expiring.discard(entry.id)
                 self._position, self._entries = entry.position, self._entries + 1
             if len(page) < _PAGE:
                 return self._position > start
 
     def _add(self, item: Item, record: Meta | None) -> None:
+        if item.ref.expires_at:
+            self.expiring.add(item.id)
         if record is None:
             self.add_item(item)
         else:
@@ -165,14 +205,16 @@ class Journal(ABC):
         self.weight += _ENTRY_BYTES + len(item.ref.preview)
 
     async def commit(
-        self, drafts: Sequence[Draft], record: Meta, retract: Sequence[str] = ()
+        self,
+        drafts: Sequence[Draft],
+        record: Meta,
+        retract: Sequence[str] = (),
+        state: RunState | None = None,
     ) -> None:
-        """Writes all or nothing."""
+        """Writes all or nothing. With no `state`, the thread stays paused or not as it is."""
         number, self.is_warm = self._commits + 1, False
         try:
-            written = await self._access.outside_batch(self._write(drafts, record, retract, number))
-        except Erased:
-            raise Stale from None
+            written = await self._send(self._write(drafts, record, retract, number, state))
         except Conflict:
             self._commits = number  # a retracted record keeps its key, but no read would find it
             raise Stale from None
@@ -181,14 +223,44 @@ class Journal(ABC):
             item = Item(each.id, name, each.ref, each.at, (each.meta or {})[self.MARK])
             self._add(item, record if each is written[-1] else None)
             self._own.add(each.id)
+        self._is_paused = self._pauses(state, written)
+        if not self._exists and state is RunState.UNFINISHED:
+            # Only now can it be read whether the store gives new conversations a retention.
+            self._note(await self.store.conversations.get(self.name))
+            if self._pauses(state) and not self._is_paused:
+                await self._access.outside_batch(self.store.conversations.pause(self.name))
+                self._is_paused = True
         self.is_warm = not retract
 
+    def _pauses(self, state: RunState | None, written: Iterable[Message | Output] = ()) -> bool:
+        """Whether the thread is paused after this commit."""
+        if state is RunState.UNFINISHED and not self._is_paused:
+            # Every turn passes through this state, so only a thread with something to lose pays.
+            can_expire = self.expiring or any(each.ref.expires_at for each in written)
+            return bool(can_expire or self._is_erased_when_idle)
+        return state is RunState.WAITING or (self._is_paused and state is not RunState.OVER)
+
+    async def _send(self, write: Operation[T]) -> T:
+        """Runs a write. A deleted thread goes on elsewhere, but any other erasure is final."""
+        try:
+            return await self._access.outside_batch(write)
+        except Erased:
+            if await self.store.conversations.of_thread(self.id) == self.name:
+                raise
+            raise Stale from None
+
     async def _write(
-        self, drafts: Sequence[Draft], record: Meta, retract: Sequence[str], number: int
+        self,
+        drafts: Sequence[Draft],
+        record: Meta,
+        retract: Sequence[str],
+        number: int,
+        state: RunState | None,
     ) -> list[Message | Output]:
         store, name = self.store, self.name
         written: list[Message | Output] = []
-        async with store.batch() if drafts or retract else nullcontext():
+        is_one_write = not (drafts or retract) and self._pauses(state) == self._is_paused
+        async with nullcontext() if is_one_write else store.batch():
             for role, value, note, is_output, until in drafts:
                 meta = {self.MARK: note}
                 if is_output:
@@ -200,6 +272,8 @@ class Journal(ABC):
             if retract:
                 await store.conversations.retract(name, *retract)
             written.append(await self._append_record(record, number))
+            if (paused := self._pauses(state, written)) != self._is_paused:
+                await (store.conversations.pause if paused else store.conversations.resume)(name)
         return written
 
     async def _append_record(self, record: Meta, number: int) -> Message:
@@ -216,9 +290,9 @@ class Journal(ABC):
                 await self.store.conversations.fork(source, self.name)
                 await self._append_record({}, 1)
 
-        if await self.store.conversations.get(self.name):
+        if (found := await self.store.conversations.get(self.name)) and found.entries:
             raise Conflict(f"Conversation {self.name!r} exists already. Copy to a new id.")
-        await self._access.outside_batch(write())
+        await self._send(write())
 
     async def descend_from(self, source: str) -> None:
         """For a fork that its framework copies. It starts as an empty fork of the store's own.
@@ -230,26 +304,17 @@ class Journal(ABC):
         async def write() -> None:
             if not (found := await conversations.get(source)):
                 return
-            if not (own := await conversations.get(self.name)):
+            with suppress(Conflict):  # the host, or another writer, has made it already
                 await conversations.fork(source, self.name, until=0)
-            elif found.owner and not own.owner:
+            if found.owner and (own := await conversations.get(self.name)) and not own.owner:
                 await conversations.update(self.name, owner=found.owner)
 
-        try:
-            await self._access.outside_batch(write())
-        except (Conflict, Erased):
-            raise Stale from None
+        await self._send(write())
 
     async def erase(self) -> None:
-        """Erasing a thread that does not exist would bar its name for nothing."""
-        if await self.store.conversations.get(self.name):
-            try:
-                await self._access.outside_batch(self.store.conversations.erase(self.name))
-            except Pinned:
-                raise
-            except Conflict:  # another has erased it, and the thread has begun anew
-                raise Stale from None
-            await self.refresh()
+        """Deletes the thread, which may then begin anew with the same owner and retention."""
+        await self._access.outside_batch(self.store.conversations.delete_thread(self.id))
+        await self.refresh()
 
 
 class Journals(Generic[J]):
@@ -276,12 +341,13 @@ class Journals(Generic[J]):
         try:
             if before and not before.done():
                 await self._access.wait(before)
-            while True:
+            for _ in _tries(id):
                 with suppress(Stale):
                     if read or not journal.is_warm:
                         await journal.refresh()
                     return await work(journal)
                 read, journal.ahead = True, {}
+            raise AssertionError("The last try raises.")
         finally:
             journal.ahead = {}
             if before:
@@ -320,7 +386,7 @@ class Journals(Generic[J]):
         left = [
             each
             for each in conversations
-            if naming.id_of(each.id) and self._foreign.get(each.token) != _state(each)
+            if thread_of(each.id) and self._foreign.get(each.token) != _state(each)
         ]
         for limit in _TAILS:
             tails = (
@@ -352,9 +418,13 @@ class Journals(Generic[J]):
             self._foreign[conversation.token] = _state(conversation)
 
 
+def _nothing(entry: Entry) -> bool:
+    return False
+
+
 def _state(conversation: Conversation) -> tuple[int, datetime]:
     return conversation.entries, conversation.active_at
 
 
 def _last(conversation: Conversation, at: datetime, record: Any) -> Last:
-    return Last(naming.id_of(conversation.id) or "", at, record)
+    return Last(thread_of(conversation.id) or "", at, record)
