@@ -30,7 +30,7 @@ class Work:
             line
             for line in self.plans
             if line.startswith("SCAN") or "TEMP B-TREE" in line or "AUTOMATIC" in line
-            if "CONSTANT ROW" not in line
+            if "CONSTANT ROW" not in line and line != "SCAN w"  # a list of the call's own arguments
         ]
 
     def uses(self, index):

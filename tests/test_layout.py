@@ -11,14 +11,15 @@ from ebbstore.infrastructure.database.schema import MIGRATIONS
 from ebbstore.projections import VIEWS
 from tests.support import ROOT
 
+SIDECARS = "infrastructure/blobs", "infrastructure/copying", "infrastructure/format1"
 OWNERS = {
     "events": "infrastructure/eventlog",
     "pages": "infrastructure/eventlog",
-    "secrets": "infrastructure/database",
+    "secrets": ("infrastructure/database", "infrastructure/eventlog"),
     "freed": "infrastructure/eventlog",
     "scrubs": "infrastructure/eventlog",
-    "blobs": "infrastructure/blobs",
-    "parts": "infrastructure/blobs",
+    "blobs": SIDECARS,
+    "parts": SIDECARS,
     "usage": "infrastructure/blobs",
     "segments": "infrastructure/chunks",
     "settings": "infrastructure/database",

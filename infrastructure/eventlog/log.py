@@ -204,8 +204,7 @@ def _of_conversation(
 ) -> Iterator[Logged]:
     while after < until:
         wanted, count, reached = list[pages.Header](), 0, until
-        headers = pages.scan(sql, [(token, after + 1, until)], lazy=True, limit=step)
-        for header in map(pages.Header._make, headers):
+        for header in pages.after(sql, token, after, step):
             if not (type(header.last) is type(header.events) is int and header.last > after):
                 raise mapper.unreadable(f"The page after position {after}")
             wanted.append(header)

@@ -196,9 +196,7 @@ def _holding(token: str, position: str) -> str:
     )
 
 
-def scan(
-    sql: Connection, spans: Sequence[Span], *, lazy: bool = False, limit: int = LARGEST
-) -> list[Row]:
+def scan(sql: Connection, spans: Sequence[Span], *, lazy: bool = False) -> list[Row]:
     """The headers of the pages that hold these spans, each once. A token's spans must be in order.
 
     With `lazy`, a large page is left for `load` to fetch, unless that finds it in the cache.
@@ -209,7 +207,7 @@ def scan(
         for before, span in pairwise([(-1, 0, 0), *spans])
     ]
     for some in slices(covered, _FETCHED):
-        found += sql.all(_scan(len(some), lazy), [*chain.from_iterable(some), ERASED, limit])
+        found += sql.all(_scan(len(some), lazy), [*chain.from_iterable(some), ERASED])
     return found
 
 
@@ -223,8 +221,16 @@ def _scan(spans: int, lazy: bool) -> str:
         " WHERE p.token = CASE WHEN k.wrapped = ? THEN -w.column1 ELSE w.column1 END"
         f" AND p.last_position BETWEEN w.column2 AND COALESCE({end}, {LARGEST})"
         f" AND (w.column4 = 0 OR p.last_position > {covered})"
-        f"{' ORDER BY p.last_position' if spans == 1 else ''} LIMIT ?"
     )
+
+
+def after(sql: Connection, token: int, position: int, limit: int) -> list[Header]:
+    """The first of a conversation's pages that end past a position, in order."""
+    key = scalar(sql, f"SELECT {Keyring.wrapped_of('?')}", (token,))
+    where = "token = ? AND last_position > ? ORDER BY last_position LIMIT ?"
+    params = -token if key == ERASED else token, position, limit
+    rows = sql.all(f"SELECT {_columns('p')} FROM pages p WHERE {where}", params)
+    return [Header._make((token, *row, key)) for row in rows]
 
 
 def events_in(sql: Connection, spans: Sequence[Span]) -> Page:

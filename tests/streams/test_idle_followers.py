@@ -16,7 +16,7 @@ async def test_a_chunk_costs_no_look_at_idle_followers_who_still_wake(url, monke
         looks.append(len(entries))
         return progress(sql, entries)
 
-    monkeypatch.setattr(segments, "progress", counting)
+    monkeypatch.setattr(segments, "extents", counting)
     monkeypatch.setattr(watcher, "_BATCH", 10)
     async with AsyncStore(url) as store, AsyncStore(url) as other:
         writing = store if writer == "the same store" else other
