@@ -149,7 +149,7 @@ def test_a_merge_between_two_queries_of_one_read_changes_nothing(
     store, open_store, url, monkeypatch
 ):
     talk(store, "ab", 5, lambda _: noise(4000))  # too large to come with the first query
-    before, fetch = store.conversations.timeline("a"), pages._fetch
+    before, fetch = list(store.audit.replay("a")), pages._fetch
 
     def merge_first(*args):
         monkeypatch.setattr(pages, "_fetch", fetch)
@@ -158,7 +158,7 @@ def test_a_merge_between_two_queries_of_one_read_changes_nothing(
         return fetch(*args)
 
     monkeypatch.setattr(pages, "_fetch", merge_first)
-    assert open_store().conversations.timeline("a") == before
+    assert list(open_store().audit.replay("a")) == before
     assert page_count(url) == 2
 
 
@@ -305,13 +305,13 @@ def test_a_replay_of_many_interleaved_conversations_unpacks_each_page_once(url, 
     with Store(url, scheduler=False) as store:
         talk(store, [f"chat {n}" for n in range(64)], 64, lambda _: noise(300))
         drain(store)
-    unpacked, unpack = Counter(), pages._unpack
+    unpacked, unpack = Counter(), pages._events
 
-    def counted(sql, header, data):
-        unpacked[header.last] += 1
-        return unpack(sql, header, data)
+    def counted(token, plain):
+        unpacked[plain] += 1
+        return unpack(token, plain)
 
-    monkeypatch.setattr(pages, "_unpack", counted)
+    monkeypatch.setattr(pages, "_events", counted)
     with Store(url, scheduler=False) as store:
         assert [entry.position for entry in store.audit.replay()] == list(range(1, 4097))
     assert len(unpacked) == page_count(url) == 512

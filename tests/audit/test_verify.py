@@ -146,7 +146,7 @@ def test_content_put_back_into_an_erased_event_is_found(store):
     token, event = events_of(store)[1]
     store.conversations.erase("chat")
     put_page(store, token, {1: event})
-    assert problems(store) == [("chain", 1)]
+    assert problems(store) == [("chain", None)]  # no reader looks for it there
 
 
 @pytest.mark.parametrize("pages", ["kept", "deleted", "replaced by an erasure"])

@@ -27,13 +27,14 @@ class Caller:
         )
         return self.store
 
-    def acknowledge(self, call):
+    def acknowledge(self, call, adopted=True):
         """Call after each call that has returned."""
         self.stores[self.name] = {
             "values": self.values,
             "key": self.key and self.key.hex(),
             "seal": self.store.audit.verify().seal,
             "contents": contents(self.store),
+            "adopted": adopted,
         }
         self.mark(call)
 

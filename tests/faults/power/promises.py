@@ -16,7 +16,7 @@ def check(root, files, acknowledged, under_way, read_first):
         path, clock = root / name, Clock(datetime.fromisoformat(under_way["now"]))
         if before := acknowledged["stores"].get(name):
             assert path.exists(), f"{name} is lost"
-            _check_store(path, before, after, clock, read_first, under_way["call"] == "adopt")
+            _check_store(path, before, after, clock, read_first)
         elif path.name == "store.db":  # a creation can begin again
             _check_store(path, {**after, "seal": None, "contents": {}}, after, clock)
         elif path.exists():  # a copy is whole or absent
@@ -24,14 +24,14 @@ def check(root, files, acknowledged, under_way, read_first):
     assert not [*root.glob(".*/copy")], "an erasure left the draft of a backup"
 
 
-def _check_store(path, before, after, clock, read_first=False, adopting=False):
+def _check_store(path, before, after, clock, read_first=False):
     options = {"values": after["values"], "clock": clock, "scheduler": False}
     if read_first:
         with _open(path, before, after, read_only=True, **options) as store:
             _check_contents(store, before, after)
     with _open(path, before, after, **options) as store:
         _check_contents(store, before, after)
-        if adopting:  # the call did not return, so its operator makes it again
+        if not before["adopted"]:  # the call did not return, so its operator makes it again
             store.adopt()
         _check_goes_on(store, clock)
 

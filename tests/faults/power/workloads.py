@@ -119,7 +119,7 @@ def bucket(caller):
 def migration(caller, bucket=None):
     caller.clock.advance(days=16, hours=1)
     with caller.open(bucket=bucket, read_only=True):
-        caller.acknowledge(START)
+        caller.acknowledge(START, adopted=False)
     unsealed = caller.objects() or {b"a line that repeats"}
     assert bucket or b"a line that repeats" in (caller.root / "store.db").read_bytes()
     caller.open(bucket=bucket).adopt()
