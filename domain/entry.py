@@ -219,9 +219,19 @@ class EntryAggregate(BaseAggregate[str], Generic[Origin]):
         self._apply_new(assemble(event_class, fields))
 
     def _apply_new(self, event: EntryEvent) -> None:
-        event.apply(self)  # it was made for this version, so `mutate` would have nothing to check
-        self._version, self._modified_on = event.originator_version, event.timestamp
+        self.follow(event)
         self._pending_events.append(event)
+
+    def follow(self, event: EntryEvent) -> None:
+        """Apply an event that was made for this version, where `mutate` has nothing to check."""
+        event.apply(self)
+        self._version, self._modified_on = event.originator_version, event.timestamp
+
+    def branch(self) -> Self:
+        """A copy for a command to change, which may then fail."""
+        made = object.__new__(type(self))
+        made.__dict__ = {**self.__dict__, "_pending_events": []}
+        return made
 
 
 AnyEntry: TypeAlias = EntryAggregate[Any]

@@ -1,5 +1,6 @@
 """What the events under a run's names mean to the attempt that asks again."""
 
+from collections.abc import Callable
 from datetime import datetime
 
 from ebbstore.domain.errors import Conflict, StepInDoubt
@@ -53,3 +54,23 @@ def is_new_signal(
     if has_elapsed(Wait("signal", signal.tool), recorded, now):
         raise Conflict(f"The {subject} is too late: the wait for it has timed out.")
     return True
+
+
+def require_no_deadlock(
+    token: int, id: str, at_the_head: Callable[[str], tuple[int, list[str]] | None]
+) -> None:
+    """A waiting submission holds back its line, so nothing behind it could ever settle.
+
+    `at_the_head` gives a submission's conversation, and what the first in its line waits for.
+    """
+    awaited, seen = [id], set()
+    while awaited:
+        if found := at_the_head(awaited.pop()):
+            if found[0] == token:
+                raise Conflict(
+                    f"Waiting for submission {id} would never end, since it needs work that is "
+                    "behind this one in its conversation. Give a sub-agent a conversation of its "
+                    "own."
+                )
+            awaited += [] if found[0] in seen else found[1]
+            seen.add(found[0])

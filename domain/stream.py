@@ -1,6 +1,7 @@
 """The state machine of a stream."""
 
 from collections.abc import Iterable
+from copy import deepcopy
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
@@ -145,7 +146,7 @@ class Stream(EntryAggregate[events.StreamStarted]):
             chunk_count=self.chunk_count,
             message=self.message,
             error=self.kept.error if self.kept else None,
-            meta=made.meta,
+            meta=deepcopy(made.meta),  # the event may be kept in memory
             at=made.at,
             follows=made.follows,
         )

@@ -1,6 +1,7 @@
 """The state machine of a submission."""
 
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from datetime import datetime, timedelta
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -124,6 +125,16 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
     @property
     def waits(self) -> tuple[Wait, ...]:
         return self.suspension.waits if self.suspension and self.state is State.WAITING else ()
+
+    @property
+    def awaited(self) -> list[str]:
+        """The ids of the submissions that it waits for."""
+        return [wait.name for wait in self.waits if wait.kind == "submission"]
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether it goes on only once all of those have settled."""
+        return bool(self.suspension and self.suspension.joint)
 
     @property
     def is_resuming(self) -> bool:
@@ -253,7 +264,7 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
         fields = {"kind": wait.kind, "name": wait.name, "until": wait.until}
         self._trigger(events.SubmissionWaitElapsed, now, **fields)
 
-    def suspend(self, now: datetime, waits: tuple[Wait, ...]) -> None:
+    def suspend(self, now: datetime, waits: tuple[Wait, ...], joint: bool = False) -> None:
         """Wait with the deadline's clock stopped. An attempt that should stop ends instead."""
         self._require(State.RUNNING, "suspended")
         if self.abort_at:
@@ -262,7 +273,9 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
             self._settle(events.SubmissionFailed, now, TIMED_OUT)
         else:
             fields = {"time_left": self.deadline - now, "stream_id": self.stream_id}
-            self._trigger(events.SubmissionSuspended, now, waits=waits, **fields)
+            self._trigger(
+                events.SubmissionSuspended, now, waits=waits, joint=joint or None, **fields
+            )
 
     def wake(self, now: datetime) -> None:
         if self.state is State.WAITING:
@@ -383,7 +396,7 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
             "message": made.ref,
             "attachments": self.refs()[1:] if made.attachments else (),
             "error": outcome and outcome.error,
-            "meta": made.meta,
+            "meta": None if made.meta is None else deepcopy(made.meta),  # it may be kept
             "stream_id": self.stream_id,
             "joined_to": self.joined_to,
             "lease_until": self.lease_until,

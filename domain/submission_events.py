@@ -182,13 +182,17 @@ class SubmissionSpawned(SubmissionEvent, Marking):
 
 
 class SubmissionSuspended(SubmissionEvent, Marking):
-    """An answer to any of `waits` wakes it. `time_left` is what remains of its timeout."""
+    """An answer to any of `waits` wakes it. `time_left` is what remains of its timeout.
+
+    If they are `joint`, the submissions among them answer as one, when the last has settled.
+    """
 
     TOPIC = "ebb.submission.suspended"
 
     waits: tuple[Wait, ...]
     time_left: timedelta
     stream_id: str | None = None
+    joint: bool | None = None
 
     def changes(self) -> dict[str, Any]:
         alarm = min([wait.until for wait in self.waits if wait.until], default=None)

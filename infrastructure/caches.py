@@ -46,7 +46,9 @@ class Caches:
         self.pages = Cache[dict[int, bytes]](PAGES_BYTES)
         self.ciphers = Cache[Any](CIPHERS_BYTES)
         self.histories = Cache[Any](HISTORIES_BYTES)
+        self.known: Any = None  # the aggregates that the last commit left
 
     def clear(self) -> None:
+        self.known = None
         for cache in (self.pages, self.ciphers, self.histories):
             cache.clear()

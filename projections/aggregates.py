@@ -6,8 +6,9 @@ from typing import NamedTuple
 from ebbstore.domain import checks
 from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.entry import EntryEvent
+from ebbstore.projections.bulk import Insert
 from ebbstore.projections.timeline import ENTRIES
-from ebbstore.projections.view import Query, Sql, View, marks, slices
+from ebbstore.projections.view import Answer, Query, Sql, View, marks, slices
 
 view = View(
     {"aggregates": ("position",), "versions": ("entry", "version")},
@@ -28,6 +29,8 @@ view = View(
     ) WITHOUT ROWID;
     """,
 )
+_AGGREGATES = Insert("INSERT INTO aggregates VALUES {?, ?, ?, ?}")
+_VERSIONS = Insert("INSERT INTO versions VALUES {?, ?, ?}")
 
 
 class First(NamedTuple):
@@ -41,9 +44,9 @@ def packed(id: str) -> bytes:
 
 def add(sql: Sql, position: int, token: int, id: str, version: int, entry: int) -> None:
     if entry == position:
-        sql.run("INSERT INTO aggregates VALUES (?, ?, ?, ?)", (entry, token, packed(id), version))
+        _AGGREGATES.add(sql, (entry, token, packed(id), version))
     else:
-        sql.run("INSERT INTO versions VALUES (?, ?, ?)", (entry, version, position))
+        _VERSIONS.add(sql, (entry, version, position))
 
 
 @view.on(EntryEvent)
@@ -63,18 +66,19 @@ def first(sql: Sql, id: str) -> First | None:
     return First(*row) if row else None
 
 
-def shown(sql: Sql, ids: Sequence[str]) -> dict[str, tuple[First, bool]]:
+def ask_shown(sql: Sql, ids: Sequence[str]) -> Answer[dict[str, tuple[First, bool]]]:
     """Where these entries are, and whether their timelines show them."""
-    found = {}
-    for some in slices(ids):
-        for id, position, token, shows in sql.all(
-            "SELECT id, position, token, EXISTS (SELECT 1 FROM timeline t WHERE t.token = a.token"
-            " AND retracted = 0 AND t.position = a.position)"
-            f" FROM aggregates a WHERE id IN ({marks(some)})",
-            list(map(packed, some)),
-        ):
-            found[id.hex()] = First(position, token), bool(shows)
-    return found
+    answer = sql.ask(
+        "SELECT id, position, token, EXISTS (SELECT 1 FROM timeline t WHERE t.token = a.token"
+        " AND retracted = 0 AND t.position = a.position)"
+        f" FROM aggregates a WHERE id IN ({marks(ids)})",
+        list(map(packed, ids)),
+    )
+    return lambda: {id.hex(): (First(*first), bool(shows)) for id, *first, shows in answer()}
+
+
+def shown(sql: Sql, ids: Sequence[str]) -> dict[str, tuple[First, bool]]:
+    return {id: found for some in slices(ids) for id, found in ask_shown(sql, some)().items()}
 
 
 def _events(which: str, where: str, chosen: Sequence[object], *params: object) -> Query:
@@ -108,3 +112,14 @@ def lasts(entries: Sequence[int]) -> Query:
 def histories(entries: Sequence[int], until: int) -> Query:
     where = "h.position <= ? ORDER BY h.position"
     return _events(f"a.position IN ({marks(entries)})", where, entries, until)
+
+
+def histories_of(ids: Sequence[str]) -> Query:
+    return _events(f"a.id IN ({marks(ids)})", "TRUE ORDER BY h.position", list(map(packed, ids)))
+
+
+def unqueued_histories(entries: Sequence[int]) -> Query:
+    """Less those of submissions, which may be long."""
+    queued = "SELECT 1 FROM submissions s WHERE s.position = a.position"
+    which = f"a.position IN ({marks(entries)}) AND NOT EXISTS ({queued})"
+    return _events(which, "TRUE ORDER BY h.position", entries)

@@ -20,8 +20,9 @@ def _where(where: str, *params: object) -> Query:
     return Query(columns, "conversations c", "c.token", pointers, where, params)
 
 
-def named(sql: Sql, conversation: str) -> Query:
-    return _where("erased = 0 AND name_hash = ?", salted(sql, conversation))
+def named(sql: Sql, *names: str) -> Query:
+    hashes = [salted(sql, name) for name in names]
+    return _where(f"erased = 0 AND name_hash IN ({marks(names)})", *hashes)
 
 
 def at(tokens: list[int]) -> Query:

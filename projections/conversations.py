@@ -9,7 +9,9 @@ spares it. `details` is the position of the event with its owner, title and meta
 the first eight bytes of `name_hash`, so that a damaged hash cannot pass for an unused id.
 """
 
+from dataclasses import dataclass
 from datetime import datetime, timedelta
+from operator import attrgetter
 
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.conversation_events import (
@@ -30,7 +32,10 @@ from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.domain.event import Event
 from ebbstore.domain.submission_events import SubmissionSettled
 from ebbstore.projections import prefixes
+from ebbstore.projections.bulk import Insert, Update
 from ebbstore.projections.view import (
+    Answer,
+    Deferred,
     Row,
     Sql,
     View,
@@ -84,23 +89,73 @@ view = View(
     """,
 )
 
+HAS_TEXT = "CASE WHEN c.details IS NULL THEN c.pinned ELSE 1 END"  # which only its events hold
 IS_PAUSED = "(SELECT paused FROM conversations WHERE token = ?) = 1"
 IS_PINNED = "COALESCE((SELECT pinned FROM conversations WHERE token = ?), 0)"
 _FLAGS = "pinned, erased, condemned, paused, reserved, final, retained"
 COLUMNS = f"c.token, active_at, entries, unsettled, {_FLAGS}, keep_idle, erase_at"
-_LATER = "erase_at = CASE WHEN ? + keep_idle > erase_at THEN ? + keep_idle ELSE erase_at END"
-_ADD_NAME = "INSERT INTO names VALUES (?) ON CONFLICT DO NOTHING"
+_OPENED = Insert(
+    "INSERT INTO conversations (token, name_hash, active_at, entries, unsettled)"
+    " VALUES {?, ?, ?, ?, ?}"
+)
+_NAMES = Insert("INSERT INTO names VALUES {?} ON CONFLICT DO NOTHING")
+_TOTAL = Deferred[None](
+    lambda sql, new: sql.run("UPDATE totals SET conversations = conversations + ?", (len(new),))
+)
+_DETAILS = Deferred[Row](
+    lambda sql, rows: sql.many(
+        "UPDATE conversations SET details = ?, owner_hash = ? WHERE token = ?", rows.values()
+    )
+)
+_RETAINED = Update(
+    "conversations",
+    "token keep due",
+    "retained = 1, keep_idle = v.keep, erase_at = v.due",
+    "token = v.token",
+)
+_CHANGED = Update(
+    "conversations",
+    "token entries unsettled restores reserved added busy",
+    "entries = entries + v.entries, unsettled = unsettled + v.unsettled,"
+    " restores = restores + v.restores, reserved = COALESCE(v.reserved, reserved),"
+    " active_at = CASE WHEN v.added > active_at THEN v.added ELSE active_at END,"
+    " erase_at = CASE WHEN v.busy + keep_idle > erase_at THEN v.busy + keep_idle ELSE erase_at END",
+    "token = v.token",
+)
+
+
+@dataclass(slots=True)
+class _Change:
+    """The sum of what a conversation's events do to its row."""
+
+    token: int
+    entries: int = 0
+    unsettled: int = 0
+    restores: int = 0
+    reserved: int | None = None
+    added: int | None = None  # when the last entry was
+    busy: int | None = None  # when it was last kept from being idle
+
+    def note_activity(self, event: Event) -> int:
+        at = micros(event.timestamp) or 0
+        self.busy = at if self.busy is None else max(self.busy, at)
+        return at
+
+
+_row = attrgetter(*_Change.__slots__)
+_CHANGES = Deferred[_Change](lambda sql, changes: _CHANGED.run(sql, map(_row, changes.values())))
+
+
+def _change(sql: Sql, event: Event) -> _Change:
+    changes, token = sql.pending(_CHANGES), event.token
+    return changes.get(token) or changes.setdefault(token, _Change(token))
 
 
 def _open(sql: Sql, event: Event, entries: int = 0, unsettled: int = 0) -> None:
     name_hash = salted(sql, event.conversation)
-    sql.run(
-        "INSERT INTO conversations (token, name_hash, active_at, entries, unsettled)"
-        " VALUES (?, ?, ?, ?, ?)",
-        (event.token, name_hash, micros(event.timestamp), entries, unsettled),
-    )
-    sql.run("UPDATE totals SET conversations = conversations + 1")
-    sql.run(_ADD_NAME, (prefixes.of(name_hash),))
+    _OPENED.add(sql, (event.token, name_hash, micros(event.timestamp), entries, unsettled))
+    _NAMES.add(sql, (prefixes.of(name_hash),))
+    sql.pending(_TOTAL)[event.token] = None
 
 
 @view.on(EntryAdded)
@@ -109,27 +164,26 @@ def _added(sql: Sql, position: int, event: EntryAdded) -> None:
     if position == event.token:
         _open(sql, event, 1, unsettled)
         return
-    at = micros(event.timestamp)
-    sql.run(
-        "UPDATE conversations SET entries = entries + 1, unsettled = unsettled + ?, reserved = 0,"
-        f" active_at = CASE WHEN active_at > ? THEN active_at ELSE ? END, {_LATER} WHERE token = ?",
-        (unsettled, at, at, at, at, event.token),
-    )
+    change = _change(sql, event)
+    at = change.note_activity(event)
+    change.added = at if change.added is None else max(change.added, at)
+    change.entries += 1
+    change.unsettled += unsettled
+    change.reserved = 0
 
 
 @view.on(SubmissionSettled)
 def _settled(sql: Sql, position: int, event: SubmissionSettled) -> None:
-    at = micros(event.timestamp)
-    statement = f"UPDATE conversations SET unsettled = unsettled - 1, {_LATER} WHERE token = ?"
-    sql.run(statement, (at, at, event.token))
+    change = _change(sql, event)
+    change.note_activity(event)
+    change.unsettled -= 1
 
 
 @view.on(VisibilityChanged)
 def _visibility_changed(sql: Sql, position: int, event: VisibilityChanged) -> None:
-    sql.run(
-        "UPDATE conversations SET entries = entries + ?, restores = restores + ? WHERE token = ?",
-        (len(event.entries) * (-1 if event.HIDES else 1), int(not event.HIDES), event.token),
-    )
+    change = _change(sql, event)
+    change.entries += len(event.entries) * (-1 if event.HIDES else 1)
+    change.restores += not event.HIDES
 
 
 @view.on(Opening)
@@ -137,8 +191,7 @@ def _opening(sql: Sql, position: int, event: Opening) -> None:
     if position == event.token:
         _open(sql, event)
     else:
-        params = int(isinstance(event, ConversationReserved)), event.token
-        sql.run("UPDATE conversations SET reserved = ? WHERE token = ?", params)
+        _change(sql, event).reserved = int(isinstance(event, ConversationReserved))
 
 
 @view.on(ConversationPaused)
@@ -148,8 +201,8 @@ def _paused(sql: Sql, position: int, event: ConversationPaused) -> None:
 
 @view.on(ConversationResumed)
 def _resumed(sql: Sql, position: int, event: ConversationResumed) -> None:
-    at = micros(event.timestamp)
-    sql.run(f"UPDATE conversations SET paused = 0, {_LATER} WHERE token = ?", (at, at, event.token))
+    sql.run("UPDATE conversations SET paused = 0 WHERE token = ?", (event.token,))
+    _change(sql, event).note_activity(event)
 
 
 def owner_hash(sql: Sql, owner: str) -> bytes:
@@ -159,15 +212,14 @@ def owner_hash(sql: Sql, owner: str) -> bytes:
 @view.on(ConversationUpdated)
 def _updated(sql: Sql, position: int, event: ConversationUpdated) -> None:
     params = position, event.owner and owner_hash(sql, event.owner), event.token
-    sql.run("UPDATE conversations SET details = ?, owner_hash = ? WHERE token = ?", params)
+    sql.pending(_DETAILS)[event.token] = params
 
 
 @view.on(ConversationRetained)
 def _retained(sql: Sql, position: int, event: ConversationRetained) -> None:
-    params = event.keep and event.keep // timedelta.resolution, micros(event.due), event.token
-    sql.run(
-        "UPDATE conversations SET retained = 1, keep_idle = ?, erase_at = ? WHERE token = ?", params
-    )
+    keep = None if event.keep is None else event.keep // timedelta.resolution
+    _RETAINED.add(sql, event.token, event.token, keep, micros(event.due))
+    _change(sql, event).busy = None  # what came before does not move this deadline
 
 
 @view.on(ConversationCondemned)
@@ -202,21 +254,26 @@ def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
         "INSERT INTO conversations (token, name_hash, erased, final) VALUES (?, ?, 1, ?)",
         (event.token, name_hash := bytes.fromhex(event.name_hash), int(event.final)),
     )
-    sql.run(_ADD_NAME, (prefixes.of(name_hash),))
+    _NAMES.add(sql, (prefixes.of(name_hash),))
 
 
-def snapshots(sql: Sql, names: list[str]) -> dict[str, Row]:
-    """The rows of those that exist or were erased."""
-    hashed = {salted(sql, name): name for name in names}
-    query = (
-        f"SELECT name_hash, {COLUMNS} FROM conversations c WHERE name_hash IN ({marks(names)})"
-        f" UNION ALL SELECT NULL, count(*){', 0' * COLUMNS.count(',')} FROM names"
-        f" WHERE prefix IN ({marks(names)})"
+def ask_rows(sql: Sql, names: list[str], also: str) -> Answer[dict[str, Row]]:
+    """The rows of those that exist or were erased, with the columns that `also` gives."""
+    hashed, columns = {salted(sql, name): name for name in names}, f"{COLUMNS}, {also}"
+    answer = sql.ask(
+        f"SELECT name_hash, {columns} FROM conversations c WHERE name_hash IN ({marks(names)})"
+        f" UNION ALL SELECT NULL, count(*){', NULL' * columns.count(',')} FROM names"
+        f" WHERE prefix IN ({marks(names)})",
+        [*hashed, *map(prefixes.of, hashed)],
     )
-    rows = {row[0]: row[1:] for row in sql.all(query, [*hashed, *map(prefixes.of, hashed)])}
-    if rows.pop(None)[0] > len(rows) or not rows.keys() <= hashed.keys():
-        raise StoreCorrupt("The view of conversations is damaged. Run `ebbstore rebuild`.")
-    return {hashed[name_hash]: row for name_hash, row in rows.items()}
+
+    def checked() -> dict[str, Row]:
+        rows = {row[0]: row[1:] for row in answer()}
+        if rows.pop(None)[0] > len(rows) or not rows.keys() <= hashed.keys():
+            raise StoreCorrupt("The view of conversations is damaged. Run `ebbstore rebuild`.")
+        return {hashed[name_hash]: row for name_hash, row in rows.items()}
+
+    return checked
 
 
 def restore(name: str, row: Row) -> Conversation:

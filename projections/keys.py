@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.entry import EntryAdded
-from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.projections import prefixes
-from ebbstore.projections.view import Sql, View, marks, salted
+from ebbstore.projections.bulk import Insert
+from ebbstore.projections.view import Answer, Sql, View, marks, salted
 
 view = View(
     {"keys": ("token", "key_hash")},
@@ -19,6 +19,7 @@ view = View(
     ) WITHOUT ROWID;
     """,
 )
+_ADDED = Insert("INSERT INTO keys VALUES {?, ?, ?}")
 
 
 def _hash(sql: Sql, token: int, key: str) -> bytes:
@@ -29,7 +30,7 @@ def _hash(sql: Sql, token: int, key: str) -> bytes:
 def _added(sql: Sql, position: int, event: EntryAdded) -> None:
     if event.key is not None:
         hashed = _hash(sql, event.token, event.key)
-        sql.run("INSERT INTO keys VALUES (?, ?, ?)", (event.token, hashed, position))
+        _ADDED.add(sql, (event.token, hashed, position))
         prefixes.add(sql, event.token, hashed)
 
 
@@ -38,34 +39,27 @@ def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
     sql.run("DELETE FROM keys WHERE token = ?", (event.token,))
 
 
-def find(sql: Sql, token: int, key: str) -> int | None:
-    hashed = _hash(sql, token, key)
-    query = (
-        "SELECT (SELECT position FROM keys WHERE token = ? AND key_hash = ?),"
-        f" EXISTS (SELECT 1 {prefixes.ROW})"
+def ask(sql: Sql, keys: Sequence[tuple[int, str]]) -> Answer[dict[tuple[int, str], int | None]]:
+    """By token and key, the position of its entry. It is 0 if only `prefixes` knows of it."""
+    hashes = [(token, _hash(sql, token, key)) for token, key in keys]
+    by_token: dict[int, list[bytes]] = {}
+    for token, hashed in hashes:
+        by_token.setdefault(token, []).append(hashed)
+    rows = "SELECT key_hash, position FROM keys WHERE token = ? AND key_hash IN"
+    answer = sql.ask(
+        " UNION ALL ".join([f"{rows} ({marks(own)})" for own in by_token.values()]),
+        [param for token, own in by_token.items() for param in (token, *own)],
     )
-    ((position, is_used),) = sql.all(query, (token, hashed, token, prefixes.of(hashed)))
-    if type(position) is int:
-        return position
-    if is_used:
-        raise damaged()
-    return None
+    used = prefixes.ask_used(sql, hashes)
 
+    def positions() -> dict[tuple[int, str], int | None]:
+        found, known = {hashed: at for hashed, at in answer() if type(at) is int}, used()
+        return {
+            key: found.get(hashed[1], 0 if hashed in known else None)
+            for key, hashed in zip(keys, hashes, strict=True)
+        }
 
-def damaged() -> StoreCorrupt:
-    return StoreCorrupt("The view of idempotency keys is damaged. Run `ebbstore rebuild`.")
-
-
-def unused(sql: Sql, token: int, keys: Sequence[str]) -> list[str]:
-    """Those that neither word knows of."""
-    hashes = [_hash(sql, token, key) for key in keys]
-    rows = sql.all(
-        f"SELECT key_hash, 0 FROM keys WHERE token = ? AND key_hash IN ({marks(keys)}) UNION ALL"
-        f" SELECT NULL, prefix FROM prefixes WHERE token = ? AND prefix IN ({marks(keys)})",
-        (token, *hashes, token, *map(prefixes.of, hashes)),
-    )
-    used = {prefixes.of(hashed) if hashed else prefix for hashed, prefix in rows}
-    return [key for key, its in zip(keys, hashes, strict=True) if prefixes.of(its) not in used]
+    return positions
 
 
 def all_of(sql: Sql, token: int, most: int) -> Callable[[str], bool] | None:

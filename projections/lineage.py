@@ -4,6 +4,7 @@
 """
 
 from ebbstore.domain.conversation_events import ConversationErased, ConversationForked, Derived
+from ebbstore.projections.bulk import Insert
 from ebbstore.projections.view import Sql, View
 
 view = View(
@@ -18,13 +19,14 @@ view = View(
     CREATE INDEX lineage_by_source ON lineage (source);
     """,
 )
+_ADDED = Insert("INSERT INTO lineage VALUES {?, ?, ?} ON CONFLICT DO NOTHING")
 
 
 @view.on(Derived)
 def _derived(sql: Sql, position: int, event: Derived) -> None:
     forked = int(isinstance(event, ConversationForked))
-    rows = [(event.token, source, forked) for source in event.sources]
-    sql.many("INSERT INTO lineage VALUES (?, ?, ?) ON CONFLICT DO NOTHING", rows)
+    for source in event.sources:
+        _ADDED.add(sql, (event.token, source, forked))
 
 
 @view.on(ConversationErased)

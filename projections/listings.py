@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from ebbstore.domain.records import SubmissionState as State
 from ebbstore.projections.queue import next_due, queue_hash, snapshots
-from ebbstore.projections.view import Params, Query, Sql, micros
+from ebbstore.projections.view import Answer, Params, Query, Row, Sql, micros
 
 Listing: TypeAlias = Literal["unready", "runnable", "running", "expired"]
 _Range: TypeAlias = tuple[str, Params]  # a query for positions, as `p`, that ends in its WHERE
@@ -61,17 +61,10 @@ def count(sql: Sql, name: Listing, now: datetime) -> int:
     return sum(int(rows[0][0]) for rows in counts)
 
 
-def claimable(
-    sql: Sql, queues: Sequence[str], now: datetime | None, after: int, limit: int
-) -> Query:
-    """The oldest runnable ones. With `now`, one whose time has come stands with or for them."""
+def ask_claimable(sql: Sql, queues: Sequence[str], after: int, limit: int) -> Answer[list[Row]]:
+    """The positions of the oldest runnable ones."""
     rows = f"{_ROWS} lane = 'runnable' AND {_IN_QUEUE}"
-    first, params = _first([(rows, [queue_hash(sql, name)]) for name in set(queues)], after, limit)
-    due = f"{_ROWS} not_before <= ? ORDER BY not_before LIMIT 1"
-    if limit == 1:  # IN would build a temporary table, which costs more than all the rest
-        return snapshots(f"s.position = COALESCE(({due}), ({first}))", micros(now), *params)
-    both = f"SELECT p FROM ({due}) a UNION ALL SELECT p FROM ({first}) f"
-    return _page(both, [micros(now), *params])
+    return sql.ask(*_first([(rows, [queue_hash(sql, name)]) for name in set(queues)], after, limit))
 
 
 def matching(

@@ -1,7 +1,11 @@
 """A second word on which keys and steps exist, so that a damaged row cannot pass for none."""
 
+from collections.abc import Sequence
+from itertools import chain
+
 from ebbstore.domain.conversation_events import ConversationErased
-from ebbstore.projections.view import Sql, View
+from ebbstore.projections.bulk import Insert
+from ebbstore.projections.view import Answer, Sql, View, numbers
 
 view = View(
     {"prefixes": ("token", "prefix")},
@@ -13,7 +17,7 @@ view = View(
     ) WITHOUT ROWID;
     """,
 )
-ROW = "FROM prefixes WHERE token = ? AND prefix = ?"
+_ADDED = Insert("INSERT INTO prefixes VALUES {?, ?} ON CONFLICT DO NOTHING")
 
 
 def of(hashed: bytes) -> int:
@@ -21,9 +25,20 @@ def of(hashed: bytes) -> int:
 
 
 def add(sql: Sql, token: int, hashed: bytes) -> None:
-    sql.run("INSERT INTO prefixes VALUES (?, ?) ON CONFLICT DO NOTHING", (token, of(hashed)))
+    _ADDED.add(sql, (token, of(hashed)))
 
 
 @view.on(ConversationErased)
 def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
     sql.run("DELETE FROM prefixes WHERE token = ?", (event.token,))
+
+
+def ask_used(sql: Sql, hashes: Sequence[tuple[int, bytes]]) -> Answer[set[tuple[int, bytes]]]:
+    """Those that it knows of. Each is given with its conversation's token."""
+    wanted = {(token, of(hashed)): (token, hashed) for token, hashed in hashes}
+    answer = sql.ask(
+        f"SELECT token, prefix FROM {numbers(len(wanted), 2)} CROSS JOIN prefixes"
+        " WHERE token = w.column1 AND prefix = w.column2",
+        list(chain.from_iterable(wanted)),
+    )
+    return lambda: {wanted[row] for row in answer() if row in wanted}

@@ -10,24 +10,30 @@ of its last claim. `outcome` and `suspension` are the positions of the events th
 that last made it wait. `checksum` lets a read tell that the row is damaged.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ebbstore.domain import submission_events as events
+from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.conversation_events import ConversationCondemned, ConversationErased
 from ebbstore.domain.records import DEFAULT_QUEUE
 from ebbstore.domain.records import SubmissionState as State
-from ebbstore.domain.submission import lane
+from ebbstore.domain.submission import Submission, lane
 from ebbstore.projections.aggregates import packed
+from ebbstore.projections.bulk import Insert, Update
 from ebbstore.projections.timeline import IN_CONVERSATION
 from ebbstore.projections.view import (
+    Answer,
+    Deferred,
     Query,
+    Row,
     Sql,
     View,
     marks,
     micros,
+    numbers,
     optional_moment,
     salted,
     scalar,
@@ -102,20 +108,51 @@ def _checksum(columns: Iterable[str], values: Iterable[object]) -> int:
 
 
 @cache
-def _insert(columns: tuple[str, ...]) -> str:
+def _insert(columns: tuple[str, ...]) -> Insert:
     named = (*columns, "checksum", "position")
-    return f"INSERT INTO submissions ({', '.join(named)}) VALUES ({marks(named)})"
+    return Insert(f"INSERT INTO submissions ({', '.join(named)}) VALUES {{{marks(named)}}}")
 
 
 @cache
-def _update(columns: tuple[str, ...]) -> str:
-    assignments = "".join(f"{column} = ?, " for column in columns)
+def _update(columns: tuple[str, ...]) -> Update:
     kept = 7 * _GUEST + sum(
         15 << shift for column, shift in _SHIFTS.items() if column not in columns
     )
-    return (
-        f"UPDATE submissions SET {assignments}checksum = checksum & {kept} | ? WHERE position = ?"
-    )
+    sets = "".join(f"{column} = v.{column}, " for column in columns)
+    sets += f"checksum = checksum & {kept} | v.checksum"
+    names, texts = f"{' '.join(columns)} checksum position", "state lane stream_id joined_to"
+    return Update("submissions", names, sets, "position = v.position", texts)
+
+
+@Deferred
+def _write_changes(sql: Sql, changed: dict[int, dict[str, Any]]) -> None:
+    """One statement for each set of columns."""
+    rows: dict[tuple[str, ...], list[Row]] = {}
+    for position, changes in changed.items():
+        values = [micros(v) if type(v) is datetime else v for v in changes.values()]
+        row = *values, _checksum(changes, values), position
+        rows.setdefault(tuple(changes), []).append(row)
+    for columns, some in rows.items():
+        (_insert if "id" in columns else _update)(columns).run(sql, some)
+
+
+_GUESTS = Update(
+    "submissions",
+    "position more",
+    f"guests = guests + v.more, checksum = checksum % {_GUEST}"
+    f" + (checksum / {_GUEST} + v.more) % 7 * {_GUEST}",
+    "position = v.position",
+)
+# Restates `lane` for whichever is first in line now.
+_FIRST_IN_LINE = Update(
+    "submissions",
+    "token",
+    "lane = 'runnable'",
+    "position = (SELECT position FROM submissions o WHERE o.token = v.token AND outcome IS NULL"
+    " AND place > 0 ORDER BY place LIMIT 1) AND state || '' = 'queued' AND lane IS NULL"
+    " AND not_before IS NULL"
+    " AND NOT EXISTS (SELECT 1 FROM conversations c WHERE c.token = v.token AND condemned + 0 = 1)",
+)
 
 
 @view.on(events.SubmissionEvent)
@@ -132,28 +169,15 @@ def _changed(sql: Sql, position: int, event: events.SubmissionEvent) -> None:
         changes["id"], changes["token"] = event.originator_id, event.token
         changes["queue"], changes["attempts"] = queue_hash(sql, event.queue), 0
     changes["version"] = event.originator_version
-    values = [micros(v) if type(v) is datetime else v for v in changes.values()]
-    statement = _insert if event.originator_version == 1 else _update
-    sql.run(statement(tuple(changes)), (*values, _checksum(changes, values), event.entry))
+    sql.pending(_write_changes).setdefault(event.entry, {}).update(changes)
     if state is State.QUEUED or "outcome" in changes or "place" in changes:
-        # Restates `lane` for whichever is first in line now.
-        sql.run(
-            "UPDATE submissions SET lane = 'runnable' WHERE position = (SELECT position"
-            " FROM submissions WHERE token = ? AND outcome IS NULL AND place > 0 ORDER BY place"
-            " LIMIT 1) AND state = 'queued' AND lane IS NULL AND not_before IS NULL"
-            " AND NOT EXISTS (SELECT 1 FROM conversations WHERE token = ? AND condemned + 0 = 1)",
-            (event.token, event.token),
-        )
+        _FIRST_IN_LINE.add(sql, event.token, event.token)
 
 
 @view.on(events.SubmissionJoined)
 def _joined(sql: Sql, position: int, event: events.SubmissionJoined) -> None:
-    sql.run(
-        "UPDATE submissions SET guests = guests + 1, checksum = checksum"
-        f" + CASE WHEN checksum < {6 * _GUEST} THEN {_GUEST} ELSE {-6 * _GUEST} END"
-        " WHERE position = ?",
-        (event.host_entry,),
-    )
+    hosts, host = sql.pending(_GUESTS), event.host_entry
+    hosts[host] = host, hosts.get(host, (host, 0))[1] + 1
 
 
 @view.on(ConversationCondemned)
@@ -219,15 +243,11 @@ def snapshots(where: str, *params: object) -> Query:
     return Query(_COLUMNS, "submissions s", "s.token", _POINTERS, where, params)
 
 
-def at(positions: list[int]) -> Query:
+def at(positions: Sequence[int]) -> Query:
     return snapshots(f"s.position IN ({marks(positions)})", *positions)
 
 
-def of(id: str) -> Query:
-    return snapshots("s.position = (SELECT position FROM aggregates WHERE id = ?)", packed(id))
-
-
-def of_many(ids: list[str]) -> Query:
+def of_many(ids: Sequence[str]) -> Query:
     positions = f"SELECT position FROM aggregates WHERE id IN ({marks(ids)})"
     return snapshots(f"s.position IN ({positions})", *map(packed, ids))
 
@@ -236,6 +256,22 @@ def line(token: int, after: int, limit: int) -> Query:
     """A conversation's unsettled submissions by place. Those not yet in line come before 0."""
     where = "s.token = ? AND outcome IS NULL AND s.place > ? ORDER BY s.place LIMIT ?"
     return snapshots(where, token, after, limit)
+
+
+def fronts(tokens: Sequence[int], count: int) -> Query:
+    """The first few of each conversation's line, in order."""
+    lined = "FROM submissions o WHERE o.token = w.column1 AND o.outcome IS NULL AND o.place > 0"
+    edge = f"COALESCE((SELECT o.place {lined} ORDER BY o.place LIMIT 1 OFFSET ?), {LARGEST})"
+    # The LIMIT keeps a planner from finding the edge again for each row.
+    edges = f"(SELECT w.column1, {edge} AS edge FROM {numbers(len(tokens))} LIMIT ?) w"
+    chosen = f"SELECT o.position FROM {edges} CROSS JOIN {lined[5:]} AND o.place < w.edge"
+    return snapshots(f"s.position IN ({chosen})", count, *tokens, len(tokens))
+
+
+def waiting_for(positions: Sequence[int]) -> Query:
+    awaited = f"SELECT id FROM submissions WHERE position IN ({marks(positions)})"
+    waiters = f"SELECT waiter FROM waiters WHERE awaited IN ({awaited})"
+    return snapshots(f"s.position IN ({waiters})", *positions)
 
 
 def once_joined(token: int, host: str) -> Query:
@@ -259,9 +295,11 @@ def due(now: datetime, limit: int) -> Query:
     return snapshots("not_before <= ? ORDER BY not_before, s.position LIMIT ?", micros(now), limit)
 
 
+NEXT_DUE = "SELECT not_before FROM submissions WHERE not_before IS NOT NULL ORDER BY 1 LIMIT 1"
+
+
 def next_due(sql: Sql) -> datetime | None:
-    query = "SELECT not_before FROM submissions WHERE not_before IS NOT NULL ORDER BY 1 LIMIT 1"
-    return optional_moment(scalar(sql, query))
+    return optional_moment(scalar(sql, NEXT_DUE))
 
 
 def unsettled(sql: Sql, token: int) -> dict[str, int]:
@@ -285,10 +323,18 @@ class Status(NamedTuple):
     abort_at: int | None
 
 
-def statuses(sql: Sql, positions: list[int]) -> dict[int, Status]:
-    rows = sql.all(
+def ask_statuses(sql: Sql, positions: Sequence[int]) -> Answer[dict[int, Status]]:
+    answer = sql.ask(
         "SELECT position, state, claimed, stream_id, abort_at FROM submissions"
         f" WHERE position IN ({marks(positions)})",
         positions,
     )
-    return {position: Status(*row) for position, *row in rows}
+    return lambda: {position: Status(*row) for position, *row in answer()}
+
+
+def statuses(sql: Sql, positions: list[int]) -> dict[int, Status]:
+    return ask_statuses(sql, positions)()
+
+
+def status_of(it: Submission) -> Status:
+    return Status(it.state.value, it.claimed, it.stream_id, micros(it.abort_at))

@@ -4,13 +4,16 @@
 the answer, or else the one that began the step or the wait.
 """
 
+from collections.abc import Sequence
+
 from ebbstore.domain import submission_events as events
 from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.entry import Mark, Marking
 from ebbstore.projections import prefixes
 from ebbstore.projections.aggregates import packed
+from ebbstore.projections.bulk import Insert
 from ebbstore.projections.timeline import ENTRIES
-from ebbstore.projections.view import Query, Sql, View, salted
+from ebbstore.projections.view import Deferred, Query, Row, Sql, View, marks, salted
 
 view = View(
     {"steps": ("submission", "kind", "name_hash"), "waiters": ("awaited", "waiter")},
@@ -31,6 +34,21 @@ view = View(
     """,
 )
 _SUBMISSION = "(SELECT position FROM aggregates WHERE id = ?)"
+_STEPS = f"INSERT INTO steps VALUES {{{_SUBMISSION}, ?, ?, ?}} ON CONFLICT"
+# A wait keeps its first deadline, and never hides its answer.
+_WAITS = Insert(f"{_STEPS} DO NOTHING")
+_ANSWERS = Insert(
+    f"{_STEPS} (submission, kind, name_hash) DO UPDATE SET position = excluded.position"
+)
+
+
+@Deferred
+def _write_waiters(sql: Sql, awaited: dict[int, set[str]]) -> None:
+    sql.run(f"DELETE FROM waiters WHERE waiter IN ({marks(waiters := list(awaited))})", waiters)
+    _WAITERS.run(sql, [(id, waiter) for waiter, ids in awaited.items() for id in ids])
+
+
+_WAITERS = Insert("INSERT INTO waiters VALUES {?, ?}")
 
 
 def _key(sql: Sql, mark: Mark) -> tuple[bytes, str, bytes]:
@@ -40,25 +58,21 @@ def _key(sql: Sql, mark: Mark) -> tuple[bytes, str, bytes]:
 @view.on(Marking)
 def _marked(sql: Sql, position: int, event: Marking) -> None:
     for mark in event.marks():
-        # A wait keeps its first deadline, and never hides its answer.
-        is_wait, key = isinstance(event, events.SubmissionSuspended), _key(sql, mark)
-        sql.run(
-            f"INSERT INTO steps VALUES ({_SUBMISSION}, ?, ?, ?)"
-            " ON CONFLICT (submission, kind, name_hash)"
-            f" DO {'NOTHING' if is_wait else 'UPDATE SET position = excluded.position'}",
-            (*key, position),
-        )
+        if isinstance(event, events.SubmissionSuspended):
+            _WAITS.add(sql, (*(key := _key(sql, mark)), position))
+        else:
+            _ANSWERS.add(sql, (*(key := _key(sql, mark)), position), key)
         prefixes.add(sql, event.token, key[-1])
 
 
 @view.on(events.SubmissionSuspended)
 def _suspended(sql: Sql, position: int, event: events.SubmissionSuspended) -> None:
-    awaited = {wait.name for wait in event.waits if wait.kind == "submission"}
-    sql.many("INSERT INTO waiters VALUES (?, ?)", [(id, event.entry) for id in awaited])
+    if awaited := {wait.name for wait in event.waits if wait.kind == "submission"}:
+        sql.pending(_write_waiters)[event.entry] = awaited
 
 
 def _stopped_waiting(sql: Sql, position: int, event: events.SubmissionEvent) -> None:
-    sql.run("DELETE FROM waiters WHERE waiter = ?", (event.entry,))
+    sql.pending(_write_waiters)[event.entry] = set()
 
 
 view.on(events.SubmissionWoken)(_stopped_waiting)
@@ -76,19 +90,28 @@ def _events(where: str, *params: object) -> Query:
     return Query("t.position", "steps t", token, ("t.position",), where, params)
 
 
-def named(sql: Sql, token: int, mark: Mark, claimed: int | None = None) -> Query:
-    """One row, or none. Its position is null if only `prefixes` knows of it."""
-    key = _key(sql, mark)
-    where = f"t.position IS NOT NULL OR EXISTS (SELECT 1 {prefixes.ROW})"
-    tables = (
-        "(SELECT CAST(? AS BIGINT) AS token, (SELECT position FROM steps"
-        f" WHERE submission = {_SUBMISSION} AND kind = ? AND name_hash = ?) AS position LIMIT 1) t"
+def hashed(sql: Sql, mark: Mark) -> bytes:
+    return _key(sql, mark)[-1]
+
+
+def named(sql: Sql, wanted: Sequence[Mark]) -> Query:
+    """A row for each, with its number. Its position is null if there is no such event."""
+    row = (
+        f"(CAST(? AS BIGINT), {_SUBMISSION}, (SELECT position FROM steps"
+        f" WHERE submission = {_SUBMISSION} AND kind = ? AND name_hash = ?))"
     )
-    params: tuple[object, ...] = token, *key, token, prefixes.of(key[-1])
-    if claimed is not None:
-        running = f"FROM submissions WHERE position = {_SUBMISSION} AND state = 'running'"
-        where, params = f"({where}) AND (SELECT claimed {running}) = ?", (*params, key[0], claimed)
-    return Query("t.position", tables, "t.token", ("t.position",), where, params)
+    keys = [_key(sql, mark) for mark in wanted]
+    params = [param for n, key in enumerate(keys) for param in (n, key[0], *key)]
+    token = "(SELECT token FROM aggregates a WHERE a.position = w.column2)"
+    tables = f"(VALUES {','.join([row] * len(keys))}) w"
+    return Query("w.column1, w.column3", tables, token, ("w.column3",), "TRUE", params)
+
+
+def page(submission: int, after: Row, limit: int) -> Query:
+    """By kind and hash, which lead each row."""
+    where = "t.submission = ? AND (t.kind, t.name_hash) > (?, ?) ORDER BY t.kind, t.name_hash"
+    query = _events(f"{where} LIMIT ?", submission, *after, limit)
+    return query._replace(columns="t.kind, t.name_hash")
 
 
 def of(submission: int, kind: str | None = None) -> Query:
@@ -96,11 +119,6 @@ def of(submission: int, kind: str | None = None) -> Query:
     if kind:
         return _events("t.submission = ? AND t.kind = ? ORDER BY t.position", submission, kind)
     return _events("t.submission = ? ORDER BY t.position", submission)
-
-
-def waiters(sql: Sql, awaited: str) -> list[int]:
-    rows = sql.all("SELECT waiter FROM waiters WHERE awaited = ? ORDER BY waiter", (awaited,))
-    return [waiter for (waiter,) in rows]
 
 
 def waiters_in(sql: Sql, token: int) -> list[int]:

@@ -14,6 +14,7 @@ from ebbstore.domain.stream_events import (
     StreamMessageKept,
     StreamStarted,
 )
+from ebbstore.projections.bulk import Insert, Update
 from ebbstore.projections.conversations import IS_PINNED
 from ebbstore.projections.timeline import IN_CONVERSATION
 from ebbstore.projections.view import Sql, View, marks, micros, moment, optional_moment, scalar
@@ -37,6 +38,9 @@ view = View(
     CREATE INDEX stream_retention_by_due ON stream_retention (due) WHERE {_ARMED};
     """,
 )
+_STARTED = Insert(f"INSERT INTO stream_retention VALUES {{?, ?, ?, ?, 0, {IS_PINNED}}}")
+_DUE = Update("stream_retention", "position due", "due = v.due", "position = v.position")
+_KEPT = Update("stream_retention", "position", "has_message = 1", "position = v.position")
 
 
 @view.on(StreamEvent)
@@ -44,14 +48,14 @@ def _changed(sql: Sql, position: int, event: StreamEvent) -> None:
     due = micros(event.changes().get("due"))
     if isinstance(event, StreamStarted):
         row = (position, event.originator_id, event.token, due, event.token)
-        sql.run(f"INSERT INTO stream_retention VALUES (?, ?, ?, ?, 0, {IS_PINNED})", row)
+        _STARTED.add(sql, row)
     elif due is not None:
-        sql.run("UPDATE stream_retention SET due = ? WHERE position = ?", (due, event.entry))
+        _DUE.add(sql, event.entry, event.entry, due)
 
 
 @view.on(StreamMessageKept)
 def _message_kept(sql: Sql, position: int, event: StreamMessageKept) -> None:
-    sql.run("UPDATE stream_retention SET has_message = 1 WHERE position = ?", (event.entry,))
+    _KEPT.add(sql, event.entry, event.entry)
 
 
 @view.on(ChunksExpired)

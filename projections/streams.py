@@ -2,8 +2,9 @@
 
 from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.stream_events import StreamEnded, StreamStarted
+from ebbstore.projections.bulk import Insert, Update
 from ebbstore.projections.timeline import IN_CONVERSATION
-from ebbstore.projections.view import Row, Sql, View, marks
+from ebbstore.projections.view import Answer, Row, Sql, View, marks
 
 view = View(
     {"streams": ("position",)},
@@ -19,18 +20,25 @@ view = View(
     CREATE INDEX streams_live ON streams (token) WHERE state = 'streaming';
     """,
 )
+_STARTED = Insert("INSERT INTO streams VALUES {?, ?, ?, ?, NULL}")
+_ENDED = Update(
+    "streams",
+    "position state chunks",
+    "state = v.state, chunk_count = v.chunks",
+    "position = v.position",
+    texts="state",
+)
 
 
 @view.on(StreamStarted)
 def _started(sql: Sql, position: int, event: StreamStarted) -> None:
     row = (position, event.originator_id, event.token, event.changes()["state"].value)
-    sql.run("INSERT INTO streams VALUES (?, ?, ?, ?, NULL)", row)
+    _STARTED.add(sql, row)
 
 
 @view.on(StreamEnded)
 def _ended(sql: Sql, position: int, event: StreamEnded) -> None:
-    params = (event.STATE.value, event.chunk_count, event.entry)
-    sql.run("UPDATE streams SET state = ?, chunk_count = ? WHERE position = ?", params)
+    _ENDED.add(sql, event.entry, event.entry, event.STATE.value, event.chunk_count)
 
 
 @view.on(ConversationErased)
@@ -48,9 +56,9 @@ def any_live(sql: Sql, token: int) -> bool:
     return sql.one(query, (token,)) is not None
 
 
-def progress(sql: Sql, positions: list[int], live_count: str, *also: str) -> list[Row]:
+def ask_progress(sql: Sql, positions: list[int], live_count: str, *also: str) -> Answer[list[Row]]:
     """Position, state and count of chunks. Only the chunks' own table can count a live one's."""
     columns = ", ".join(("position, state", f"COALESCE(chunk_count, {live_count}, 0)", *also))
-    return sql.all(
+    return sql.ask(
         f"SELECT {columns} FROM streams WHERE position IN ({marks(positions)})", positions
     )

@@ -6,6 +6,7 @@
 from ebbstore.domain.conversation_events import ConversationErased, VisibilityChanged
 from ebbstore.domain.entry import EntryAdded
 from ebbstore.domain.stream_events import StreamMessageKept
+from ebbstore.projections.bulk import Insert, Update
 from ebbstore.projections.view import Sql, View, scalar
 
 view = View(
@@ -22,6 +23,19 @@ view = View(
     ) WITHOUT ROWID;
     """,
 )
+_ADDED = Insert("INSERT INTO timeline VALUES {?, 0, ?, ?, NULL}")
+_MESSAGES = Update(
+    "timeline",
+    "token position message",
+    "message = v.message",
+    "token = v.token AND retracted IN (0, 1) AND position = v.position",
+)
+_HIDDEN = Update(
+    "timeline",
+    "token position hidden",
+    "retracted = v.hidden",
+    "token = v.token AND retracted = 1 - v.hidden AND position = v.position",
+)
 
 # Lets another view reach one conversation's rows without an index of its own.
 ENTRIES = "SELECT position FROM timeline WHERE token = ?"
@@ -30,24 +44,18 @@ IN_CONVERSATION = f"position IN ({ENTRIES})"
 
 @view.on(EntryAdded)
 def _added(sql: Sql, position: int, event: EntryAdded) -> None:
-    sql.run("INSERT INTO timeline VALUES (?, 0, ?, ?, NULL)", (event.token, position, event.KIND))
+    _ADDED.add(sql, (event.token, position, event.KIND))
 
 
 @view.on(StreamMessageKept)
 def _message_kept(sql: Sql, position: int, event: StreamMessageKept) -> None:
-    sql.run(
-        "UPDATE timeline SET message = ? WHERE token = ? AND retracted IN (0, 1) AND position = ?",
-        (position, event.token, event.entry),
-    )
+    _MESSAGES.add(sql, event.entry, event.token, event.entry, position)
 
 
 @view.on(VisibilityChanged)
 def _visibility_changed(sql: Sql, position: int, event: VisibilityChanged) -> None:
-    hidden = int(event.HIDES)
-    sql.many(
-        "UPDATE timeline SET retracted = ? WHERE token = ? AND retracted = ? AND position = ?",
-        [(hidden, event.token, 1 - hidden, entry) for entry in event.entries],
-    )
+    for entry in event.entries:
+        _HIDDEN.add(sql, entry, event.token, entry, int(event.HIDES))
 
 
 @view.on(ConversationErased)

@@ -2,6 +2,8 @@
 
 `slot` is 0 for the entry's own value, and counts from 1 for attachments. `fingerprint` is a salted
 hash of the digest. `expired` says that a tick has recorded the expiry, but reads refuse the value
+from ebbstore.projections.bulk import Insert, Update
+from ebbstore.projections.bulk import Insert, Update
 from its deadline on, unless it is held, paused or pinned. `kept_for` is the time from its writing
 to its first deadline, and `paused_at` is when a pause began to hold it.
 """
@@ -64,6 +66,23 @@ view = View(
     CREATE TABLE value_owners (fingerprint BLOB PRIMARY KEY, owners INTEGER NOT NULL) WITHOUT ROWID;
     """,
 )
+_OWNERS = Insert(
+    "INSERT INTO value_owners AS o VALUES {?, ?}"
+    " ON CONFLICT (fingerprint) DO UPDATE SET owners = o.owners + excluded.owners"
+)
+_ADDED = Insert(
+    "INSERT INTO value_retention VALUES {?, ?, ?, ?, ?, ?, ?, ?,"
+    f" CASE WHEN {IS_PAUSED} THEN CAST(? AS BIGINT) END, {IS_PINNED}, 0}}"
+)
+# With the handlers of a pause, restates `retention.deadline`.
+_SETTLED = Update(
+    "value_retention",
+    "holder at attachments",
+    "held_by = NULL, expires_at = CASE WHEN slot > 0 THEN v.attachments"
+    " WHEN v.at + kept_for > expires_at THEN v.at + kept_for ELSE expires_at END",
+    "held_by = v.holder",
+    texts="holder",
+)
 
 
 def fingerprint(sql: Sql, sha256: str) -> bytes:
@@ -77,30 +96,18 @@ def _kept(sql: Sql, position: int, event: ValueEvent) -> None:
         if not is_inline(ref.kind, ref.size):
             value = fingerprint(sql, ref.sha256)
             owner = (event.entry, slot, event.token, value, ref.size)
-            sql.run(
-                "INSERT INTO value_owners AS o VALUES (?, 1)"
-                " ON CONFLICT (fingerprint) DO UPDATE SET owners = o.owners + 1",
-                (value,),
-            )
+            owners = sql.pending(_OWNERS)
+            owners[value] = value, owners.get(value, (value, 0))[1] + 1
             since = event.timestamp if ref.expires_at and not slot else None
             kept_for = ref.expires_at and since and (ref.expires_at - since) // timedelta.resolution
             held = micros(ref.expires_at), kept_for, event.holder(), event.token, micros(since)
-            sql.run(
-                "INSERT INTO value_retention VALUES (?, ?, ?, ?, ?, ?, ?, ?,"
-                f" CASE WHEN {IS_PAUSED} THEN CAST(? AS BIGINT) END, {IS_PINNED}, 0)",
-                (*owner, *held, event.token),
-            )
+            _ADDED.add(sql, (*owner, *held, event.token))
 
 
 @view.on(SubmissionSettled)
 def _settled(sql: Sql, position: int, event: SubmissionSettled) -> None:
-    """With the two handlers below, restates `retention.deadline`."""
-    at = micros(event.timestamp)
-    sql.run(
-        "UPDATE value_retention SET held_by = NULL, expires_at = CASE WHEN slot > 0 THEN ?"
-        " WHEN ? + kept_for > expires_at THEN ? + kept_for ELSE expires_at END WHERE held_by = ?",
-        (micros(event.attachments_expire_at), at, at, event.originator_id),
-    )
+    times = micros(event.timestamp), micros(event.attachments_expire_at)
+    _SETTLED.add(sql, event.entry, event.originator_id, *times)
 
 
 @view.on(ConversationPaused)

@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from itertools import count
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.domain.event import Event
@@ -12,6 +13,20 @@ T = TypeVar("T")
 PER_QUERY = 1024
 Row: TypeAlias = tuple[Any, ...]
 Params: TypeAlias = Sequence[object]
+Answer: TypeAlias = Callable[[], T]
+
+
+class Deferred(Generic[T]):
+    """A write that waits in memory, so that one statement serves all the events of a commit.
+
+    They are written in the order of their definition, but with all inserts first.
+    """
+
+    _defined = count()
+    IS_INSERT = False
+
+    def __init__(self, write: "Callable[[Sql, dict[Any, T]], None]") -> None:
+        self.write, self.rank = write, (not self.IS_INSERT, next(self._defined))
 
 
 class Sql(Protocol):
@@ -26,6 +41,12 @@ class Sql(Protocol):
 
     def run(self, statement: str, params: Params = (), /) -> None: ...
     def many(self, statement: str, rows: Iterable[Params], /) -> None: ...
+    def pending(self, write: "Deferred[T]", /) -> dict[Any, T]:
+        """What `write` will be given, before the next statement or the commit. Add to it now."""
+
+    def ask(self, query: str, params: Params = (), /) -> "Answer[list[Row]]":
+        """Like `all`, but queries that are asked before any is answered share a round trip."""
+
     def one(self, query: str, params: Params = (), /) -> Row | None: ...
     def all(self, query: str, params: Params = (), /) -> list[Row]: ...
     def map(self, convert: Callable[[Row], T], query: str, params: Params, /) -> list[T]:
@@ -73,6 +94,12 @@ def scalar(sql: Sql, query: str, params: Params = ()) -> Any:
 
 def marks(values: Sequence[object]) -> str:
     return ",".join("?" * len(values))
+
+
+def numbers(rows: int, width: int = 1) -> str:
+    """A table `w` of parameters that are whole numbers, with the columns column1 and so on."""
+    row = f"({', '.join(['CAST(? AS BIGINT)'] * width)})"
+    return f"(VALUES {','.join([row] * rows)}) w"
 
 
 def slices(items: Sequence[T], size: int = PER_QUERY) -> Iterator[list[T]]:

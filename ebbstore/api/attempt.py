@@ -16,6 +16,7 @@ from ebbstore.domain.errors import SignalTimeout
 from ebbstore.domain.output import OutputRecorded
 from ebbstore.domain.records import DEFAULT_QUEUE, Message, Output, Submission, Wait
 from ebbstore.domain.refs import Attachment, Meta, ValueInput
+from ebbstore.infrastructure.commit.needs import Needs
 
 
 class AsyncAttempt:
@@ -44,7 +45,8 @@ class AsyncAttempt:
 
     async def renew(self) -> None:
         """Extend the lease, and learn of an abort in `abort_requested`."""
-        self._execution.renewed(await self._runtime.write(self._execution.renewal))
+        renewal, needs = self._execution.renewal, Needs(submissions=[self._fence.entry])
+        self._execution.renewed(await self._runtime.write(renewal, None, needs))
 
     async def join(self) -> list[Submission]:
         """Take in the queued follow-ups behind this submission. They will share its outcome.
@@ -134,12 +136,13 @@ class AsyncAttempt:
         header = drafts.header(conversation, key, None, meta)
         terms = drafts.terms(max_attempts, timeout, queue, not_before, self.submission.id)
         async with self._execution.operations.running("child", name) as operation:
-            if child := await runtime.read(partial(commands.child, fence=fence, name=name)):
+            if child := await self._execution.steps.spawned(name):
                 return child
             self._execution.operations.work(operation)
             spawn = partial(commands.spawn, name=name)
+            needs = commands.to_spawn(fence, name, header.conversation)
             return await drafts.submission(
-                runtime, header, message, attachments, terms, fence, spawn
+                runtime, header, message, attachments, terms, fence, spawn, needs
             )
 
     async def record(

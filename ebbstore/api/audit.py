@@ -66,7 +66,7 @@ class AsyncAudit(Section):
             checks.position(after, "after", 0),
             checks.last_position(limit, "limit"),
         )
-        return await self._runtime.call(read)
+        return await self._runtime.call_slow(read)
 
     async def verify(self, seal: str | None = None, *, progress: Progress = silent) -> Verification:
         """Check the chain, the views and the values, and that the log still holds an old seal.
@@ -75,7 +75,7 @@ class AsyncAudit(Section):
         transaction is held while the file is checked, and another while the views are compared.
         """
         checks.function(progress, "progress")
-        return await self._runtime.call(
+        return await self._runtime.call_slow(
             partial(verify.verify, self._engine.values, self._engine.uploads, seal, progress)
         )
 

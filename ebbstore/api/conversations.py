@@ -17,7 +17,7 @@ from ebbstore.application.queue import submissions
 from ebbstore.application.reading import following, history_cache
 from ebbstore.application.reading.reader import Load
 from ebbstore.application.runtime import Feed
-from ebbstore.application.writing.batches import open_batch, unit
+from ebbstore.application.writing.batches import require_no_batch, unit
 from ebbstore.domain import checks, generations
 from ebbstore.domain import conversation as aggregate
 from ebbstore.domain.conversation_events import DEFAULT_HOLD
@@ -25,6 +25,7 @@ from ebbstore.domain.errors import InvalidInput
 from ebbstore.domain.records import Change, Conversation, Entry, Receipt
 from ebbstore.domain.refs import Meta
 from ebbstore.domain.stream import NotSalvaged
+from ebbstore.infrastructure.commit.needs import NOTHING, Needs
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.writer import Command
 from ebbstore.projections import conversation_pages as pages
@@ -198,11 +199,12 @@ class AsyncConversations(Section):
         let a user read or write an id that they chose. Only the first call writes.
         """
         name, owner = _name(conversation), checks.name(owner, "owner")
-        if open_batch(self._runtime):
-            raise InvalidInput("`take` cannot be part of a batch. Call it before the block.")
+        require_no_batch(self._runtime, "`take`")
         if not await self._runtime.read(partial(changes.is_owned, name=name, owner=owner)):
             keep_idle = self._engine.retention.conversations
-            await self._runtime.write(lambda tx: changes.take(tx, name, owner, keep_idle))
+            await self._runtime.write(
+                lambda tx: changes.take(tx, name, owner, keep_idle), None, Needs(details=[name])
+            )
 
     async def retain(self, conversation: str, keep: timedelta | None) -> None:
         """Have the tick erase it once it has been idle this long, or with None never.
@@ -227,12 +229,16 @@ class AsyncConversations(Section):
     async def retract(self, conversation: str, *ids: str) -> None:
         """Hide entries from the timeline. They stay in the log, and `get` still finds them."""
         name = _name(conversation)
-        await self._run(lambda tx: changes.show(tx, name, ids, visible=False))
+        await self._run(
+            lambda tx: changes.show(tx, name, ids, visible=False), changes.to_show(name, ids)
+        )
 
     async def restore(self, conversation: str, *ids: str) -> None:
         """Show retracted entries again, in their old places."""
         name = _name(conversation)
-        await self._run(lambda tx: changes.show(tx, name, ids, visible=True))
+        await self._run(
+            lambda tx: changes.show(tx, name, ids, visible=True), changes.to_show(name, ids)
+        )
 
     async def abort(self, conversation: str) -> None:
         """Abort all of the conversation's unsettled submissions."""
@@ -269,7 +275,7 @@ class AsyncConversations(Section):
         while True:
             with suppress(NotSalvaged):
                 async with unit(self._runtime) as work:
-                    sources = await self._runtime.call(check)
+                    sources = await self._runtime.call_slow(check)
                     await self._runtime.call_writing(salvage)
                     return await work.run(partial(command, sources))
 
@@ -338,19 +344,20 @@ class AsyncConversations(Section):
 
     async def _erase(self, erase: Callable[[Progress], T], progress: Progress) -> T:
         checks.function(progress, "progress")
-        if open_batch(self._runtime):
-            raise InvalidInput("An erasure cannot be part of a batch. Call it outside the block.")
+        require_no_batch(self._runtime, "An erasure")
         return await self._runtime.maintain(partial(erase, progress))
 
     async def _change(
         self, conversation: str, command: Callable[[aggregate.Conversation, datetime, str], None]
     ) -> None:
         name, keep_idle = _name(conversation), self._engine.retention.conversations
-        await self._run(lambda tx: changes.change(tx, name, command, keep_idle))
+        await self._run(
+            lambda tx: changes.change(tx, name, command, keep_idle), Needs(details=[name])
+        )
 
-    async def _run(self, command: Command[object]) -> None:
+    async def _run(self, command: Command[object], needs: Needs = NOTHING) -> None:
         async with unit(self._runtime) as work:
-            await work.run(command)
+            await work.run(command, needs)
 
 
 class Conversations(Blocking[AsyncConversations]):

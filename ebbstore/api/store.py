@@ -116,7 +116,7 @@ class AsyncStore:
         the rest of its batch and then raises StoreCorrupt.
         """
         self._runtime.transactions.require_writable()
-        return await self._runtime.call_writing(self._engine.ticks.tick)
+        return await self._runtime.call_slow(self._engine.ticks.tick, Access.WRITE)
 
     async def next_due(self) -> datetime | None:
         """When `tick` next has work, which may be in the past."""
@@ -136,7 +136,9 @@ class AsyncStore:
         """
         checks.function(progress, "progress")
         target = new_backup(path), None
-        await self._runtime.call(partial(copy, self._engine.values, *target, "backup", progress))
+        await self._runtime.call_slow(
+            partial(copy, self._engine.values, *target, "backup", progress)
+        )
 
     async def copy(
         self,
@@ -154,7 +156,7 @@ class AsyncStore:
         """
         report = silent if progress is None else checks.function(progress, "progress")
         target = new_store(url, values)
-        await self._runtime.call(partial(copy, self._engine.values, *target, "copy", report))
+        await self._runtime.call_slow(partial(copy, self._engine.values, *target, "copy", report))
 
     async def compact(self, *, progress: Progress = silent) -> None:
         """Rewrite the whole store. Writers wait until it is done."""
@@ -184,7 +186,7 @@ class AsyncStore:
         """
         checks.function(progress, "progress")
         self._runtime.transactions.require_writable()
-        await self._runtime.call_writing(partial(self._engine.adopt, progress))
+        await self._runtime.call_slow(partial(self._engine.adopt, progress), Access.WRITE)
 
     def subscribe(
         self, *, after: int | None = None, topics: Sequence[str] = ()

@@ -14,21 +14,20 @@ from ebbstore.application.runs import commands, retries
 from ebbstore.application.runs.execution import Execution
 from ebbstore.application.runtime import Feed
 from ebbstore.application.writing import drafts
-from ebbstore.application.writing.batches import open_batch, unit
+from ebbstore.application.writing.batches import require_no_batch, unit
 from ebbstore.domain import checks, submission
 from ebbstore.domain.entry import Header
 from ebbstore.domain.errors import InvalidInput
 from ebbstore.domain.records import DEFAULT_QUEUE, ReconcileReport, Submission, SubmissionState
 from ebbstore.domain.refs import Attachment, Meta, ValueInput, or_scalar
 from ebbstore.infrastructure import new_id
-from ebbstore.infrastructure.commit.repository import Needs, Repository
+from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.projections import census, listings
 from ebbstore.projections.view import Query
 
 LEASE = timedelta(seconds=30)
 QUEUES = (DEFAULT_QUEUE,)
-_DEFAULT_NEEDS = Needs(queues=QUEUES)
 
 
 class AsyncSubmissions(Section):
@@ -52,7 +51,7 @@ class AsyncSubmissions(Section):
 
     async def get(self, id: str) -> Submission:
         """The submission as it stands."""
-        return await self._runtime.read(lambda sql: records.of_submissions(sql, [_get(sql, id)])[0])
+        return (await records.submission(self._runtime, id))[1]
 
     async def get_many(self, ids: Iterable[str]) -> dict[str, Submission]:
         """By id, those of these submissions that exist."""
@@ -143,8 +142,9 @@ class AsyncSubmissions(Section):
         those of other queues, do not slow a claim.
         """
         owner, lease = checks.name(owner, "owner"), checks.duration(lease, "lease", zero=False)
-        needs = _DEFAULT_NEEDS if queues is QUEUES else Needs(queues=checks.queues(queues))
-        command = partial(submissions.claim, owner=owner, lease=lease, queues=needs.queues)
+        names = QUEUES if queues is QUEUES else checks.queues(queues)
+        command = partial(submissions.claim, owner=owner, lease=lease, queues=names)
+        needs = submissions.to_claim(names)
         while (claim := await self._runtime.write(command, self._release, needs)) is True:
             pass
         return AsyncAttempt(Execution(self._runtime, claim, lease)) if claim else None
@@ -161,16 +161,17 @@ class AsyncSubmissions(Section):
         a joined submission goes to the run that it joined.
         """
         name, runtime = checks.name(name, "name"), self._runtime
-        target = await runtime.read(lambda sql: _get(sql, id))
+        target, _ = await records.submission(runtime, id)
         header = Header(new_id(), target.origin.conversation, author=(target.id, None))
         async with unit(runtime) as work:
             draft = await drafts.output_draft(work, header, or_scalar(value), name, None, "signal")
-            await work.add(draft._replace(command=commands.signal))
+            await work.add(
+                draft._replace(command=commands.signal, also=commands.to_signal(target, name))
+            )
 
     async def retry(self, id: str) -> Submission:
         """The successor of a failed or aborted submission, with its message and finished steps."""
-        if open_batch(self._runtime):
-            raise InvalidInput("A retry cannot be part of a batch. Call it outside the block.")
+        require_no_batch(self._runtime, "A retry")
         retry = partial(retries.retry, id=id, limits=self._engine.limits)
         return (await self._runtime.write(retry)).record()
 

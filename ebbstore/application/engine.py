@@ -28,7 +28,8 @@ from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.blobs.bucket import urls
 from ebbstore.infrastructure.blobs.bucket.interface import Bucket
 from ebbstore.infrastructure.blobs.bucket.objects import Objects
-from ebbstore.infrastructure.chunks.buffer import Buffer
+from ebbstore.infrastructure.chunks.buffer import Buffer, Fenced, Flush
+from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.database import schema, settings
 from ebbstore.infrastructure.database.interface import Connection, Database, NewStore
@@ -65,7 +66,7 @@ class Engine:
         self.now: Callable[[], datetime] = partial(_in_utc, clock) if clock else database.now
         self.transactions = transactions = Transactions(database, self.now, read_only)
         self.labels, self.pool = transactions.labels, Pool()
-        self.buffer = Buffer(transactions.writer.run, limits, transactions.require_open)
+        self.buffer = Buffer(self._flush, limits, transactions.require_open)
         objects = Objects(self.bucket, database) if self.bucket else None
         self.uploads = Uploads(transactions, objects) if objects else None
         self.values = Values(transactions, objects, self.now)
@@ -90,6 +91,9 @@ class Engine:
 
     def staging(self, *, batched: bool = False) -> Staging:
         return Staging(self.transactions, self.pool, self.limits, batched=batched)
+
+    def _flush(self, flush: Flush) -> Fenced:
+        return self.transactions.writer.run(flush.write, Needs(tails=flush.entries))
 
     def stats(self) -> Stats:
         return stats(self.transactions, self.ticks)

@@ -19,9 +19,10 @@ from ebbstore.application.values.uploads import Uploads
 from ebbstore.domain.errors import InvalidInput
 from ebbstore.domain.policies import Limits, Retention
 from ebbstore.infrastructure.chunks.buffer import Buffer
-from ebbstore.infrastructure.commit.repository import NOTHING, Needs
+from ebbstore.infrastructure.commit.needs import NOTHING, Needs
+from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transactions import Transactions
-from ebbstore.infrastructure.commit.writer import Command, Job, Writer
+from ebbstore.infrastructure.commit.writer import Command, Job, Writer, fail
 from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.threads.signal import Signal
 
@@ -86,6 +87,12 @@ class Runtime:
         await self._allow(Access.READ)
         return self.transactions.read(work)
 
+    async def load(self, work: Callable[[Repository], T], needs: Needs) -> T:
+        """A short read. Those of an event loop's turn share a snapshot and their round trips."""
+        await self._allow(Access.READ)
+        self.transactions.load_each([job := Job(work, needs)])
+        return job.result()
+
     async def write(
         self, command: Command[T], undo: Callable[[T], None] | None = None, needs: Needs = NOTHING
     ) -> T:
@@ -112,8 +119,13 @@ class Runtime:
 
     async def maintain(self, work: Callable[[], T]) -> T:
         """For work that waits for readers as well as for the write lock."""
-        await self._allow(Access.MAINTAIN)
-        return await self.call_writing(work)
+        return await self.call_slow(work, Access.MAINTAIN)
+
+    async def call_slow(self, work: Callable[[], T], access: Access = Access.READ) -> T:
+        """For work that may take any time, such as an audit."""
+        await self._allow(access)
+        self.transactions.require_open()
+        return work()
 
     async def wait(self, signal: Signal, timeout: float | None = None) -> None:
         """Leaves the signal fired, whatever ends the wait, so that nothing goes on watching."""
@@ -176,6 +188,7 @@ class _Link:
         self.uploads = asyncio.Semaphore(_UPLOADS)
         self._writer = writer
         self._outbox: list[Job[Any]] = []
+        self.loads: list[Job[Any]] = []
         self._inbox: deque[asyncio.Future[None]] = deque()
         self._delivering = False
 
@@ -219,10 +232,13 @@ class AsyncRuntime(Runtime):
 
     def __init__(self, engine: Services) -> None:
         super().__init__(engine)
-        # Apart, so that stalled writes hold up no read, and long audits no short read.
-        self._readers = ThreadPoolExecutor(4, "ebb-read")
-        self._callers = ThreadPoolExecutor(32, "ebb-call")
-        self._writers = ThreadPoolExecutor(2 * _UPLOADS, "ebb-stage")  # uploads never take them all
+        # Apart, so that stalled writes hold up no read, and long audits no short one. Each has few
+        # threads, since more would only fight for the interpreter lock, unless it waits for others.
+        few = _UPLOADS if engine.uploads else 2
+        self._readers = ThreadPoolExecutor(2, "ebb-read")
+        self._callers = ThreadPoolExecutor(few, "ebb-call")
+        self._writers = ThreadPoolExecutor(few, "ebb-stage")
+        self._slow = ThreadPoolExecutor(2 * _UPLOADS, "ebb-slow")  # uploads never take them all
         self._local = threading.local()
 
     def _link(self) -> _Link:
@@ -236,12 +252,37 @@ class AsyncRuntime(Runtime):
         self.transactions.require_open()
         if not self.engine.opened:
             await self._allow_opening()
-            await asyncio.wrap_future(self._callers.submit(self.engine.open))
+            await asyncio.wrap_future(self._slow.submit(self.engine.open))
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         await self._allow(Access.READ)
         await self.open()
-        return await asyncio.wrap_future(self._readers.submit(self.transactions.read, work))
+        return await self._result(self._readers.submit(partial(self.transactions.read, work)))
+
+    async def load(self, work: Callable[[Repository], T], needs: Needs) -> T:
+        await self._allow(Access.READ)
+        await self.open()
+        job, link = Job(work, needs), self._link()
+        if not link.loads:
+            link.loop.call_soon(self._send_loads, link)
+        link.loads.append(job)
+        await link.future(job)
+        return job.result()
+
+    def _send_loads(self, link: _Link) -> None:
+        def load(jobs: list[Job[Any]]) -> None:
+            try:
+                self.transactions.load_each(jobs)
+            except BaseException as error:
+                fail(jobs, error)
+            for job in jobs:
+                job.fire()
+
+        jobs, link.loads = link.loads, []
+        try:
+            self._readers.submit(partial(load, jobs))
+        except Exception as error:
+            fail(jobs, error)
 
     async def write(
         self, command: Command[T], undo: Callable[[T], None] | None = None, needs: Needs = NOTHING
@@ -267,6 +308,11 @@ class AsyncRuntime(Runtime):
         await self.open()
         return await self._result(self._callers.submit(work))
 
+    async def call_slow(self, work: Callable[[], T], access: Access = Access.READ) -> T:
+        await self._allow(access)
+        await self.open()
+        return await self._result(self._slow.submit(work))
+
     async def call_writing(
         self, work: Callable[[], T], stop: Callable[[], None] | None = None, *, upload: bool = False
     ) -> T:
@@ -278,7 +324,7 @@ class AsyncRuntime(Runtime):
         await link.uploads.acquire()
         try:
             self.transactions.require_open()
-            running = self._writers.submit(work)
+            running = self._slow.submit(work)
         except BaseException:
             link.uploads.release()
             raise
@@ -329,7 +375,7 @@ class AsyncRuntime(Runtime):
     async def close(self) -> None:
         def close() -> None:
             self.engine.close()
-            for pool in (self._readers, self._callers, self._writers):
+            for pool in (self._readers, self._callers, self._writers, self._slow):
                 pool.shutdown(wait=False)
 
         await self._allow(Access.MAINTAIN)

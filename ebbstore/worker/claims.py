@@ -11,10 +11,9 @@ from ebbstore.application.queue.submissions import Claim
 from ebbstore.application.runs.execution import Execution, Then
 from ebbstore.application.runtime import Runtime
 from ebbstore.domain import checks
-from ebbstore.infrastructure.commit.repository import Needs
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.database.interface import Connection
-from ebbstore.infrastructure.database.watcher import EVERYTHING
+from ebbstore.infrastructure.database.watcher import WORK
 from ebbstore.infrastructure.threads.signal import Signal
 
 _MOST = 256  # in one command, which holds the write lock
@@ -23,12 +22,13 @@ _MOST = 256  # in one command, which holds the write lock
 class Claims:
     def __init__(self, runtime: Runtime, lease: timedelta, queues: tuple[str, ...]) -> None:
         self._runtime, self._lease, self._queues = runtime, lease, queues
+        self._since = -1  # the watcher's count of commits before the last claim
         owner = f"{socket.gethostname()}:{os.getpid()}"[-checks.MAX_NAME :]
         self._claim = partial(submissions.claim_some, owner=owner, lease=lease, queues=queues)
 
     async def take(self, free: int) -> list[Execution]:
-        needs = Needs(queues=self._queues, claims=min(free, _MOST))
-        claim = partial(self._claim, most=needs.claims)
+        self._since, most = self._runtime.transactions.watcher.commits, min(free, _MOST)
+        claim, needs = partial(self._claim, most=most), submissions.to_claim(self._queues, most)
         return self._attempts(await self._runtime.write(claim, self._release, needs))
 
     async def take_with(
@@ -40,7 +40,9 @@ class Claims:
         def claim(tx: Transaction) -> None:
             claims[:] = self._claim(tx, most=1)  # it may be run more than once
 
-        attempt.then = Then(claim, Needs(queues=self._queues), lambda _: self._release(claims))
+        attempt.then = Then(
+            claim, submissions.to_claim(self._queues), lambda _: self._release(claims)
+        )
         try:
             await outcome()
         finally:
@@ -54,10 +56,14 @@ class Claims:
 
     def watch(self) -> Signal:
         """Fires once there may be something to claim."""
-        return self._runtime.transactions.watcher.watch(self._has_work, EVERYTHING, False)
+        watcher = self._runtime.transactions.watcher
+        return watcher.watch(self._has_work, WORK, False, self._hear, self._since)
+
+    def _hear(self, tx: Transaction) -> bool | None:
+        return not tx.queued.isdisjoint(self._queues) or (None if None in tx.queued else False)
 
     def _has_work(self, sql: Connection, subjects: list[int]) -> dict[int, bool]:
-        return {EVERYTHING: submissions.has_work(sql, self._queues, self._runtime.engine.now())}
+        return {WORK: submissions.has_work(sql, self._queues, self._runtime.engine.now())}
 
     def _attempts(self, claims: list[Claim]) -> list[Execution]:
         return [Execution(self._runtime, claim, self._lease) for claim in claims]

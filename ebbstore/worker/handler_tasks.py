@@ -31,10 +31,12 @@ def _new_task(
 
     if not asyncio.iscoroutine(coroutine):
         raise TypeError(f"A task needs a coroutine, not {coroutine!r}.")
+    wrapped: Any = guarded()
+    wrapped.__qualname__ = getattr(coroutine, "__qualname__", "")  # as in the task's repr
     if factory:
-        task = factory(loop, guarded(), **options)
+        task = factory(loop, wrapped, **options)
     else:
-        task = asyncio.Task(guarded(), loop=loop, **options)
+        task = asyncio.Task(wrapped, loop=loop, **options)
     assert task is not None
     task.add_done_callback(lambda _: coroutine.close())  # it may be cancelled before it starts
     return task

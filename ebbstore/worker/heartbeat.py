@@ -10,6 +10,7 @@ from ebbstore.application.queue.recovery import Recovery
 from ebbstore.application.runs.execution import Execution
 from ebbstore.domain.errors import LeaseLost
 from ebbstore.infrastructure import logger
+from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.threads.loop import Loop
 from ebbstore.projections import queue
@@ -107,7 +108,8 @@ class Heartbeat:
                 or self._age(run) >= self._lease / 3
             ):
                 due.append(run)
-        jobs = self._transactions.write_each([run.attempt.renewal for run in due]) if due else []
+        needs = Needs(submissions=[run.attempt.fence.entry for run in due])
+        jobs = self._transactions.write_each([r.attempt.renewal for r in due], needs) if due else []
         for run, job in zip(due, jobs, strict=True):
             if isinstance(job.error, LeaseLost):
                 if not run.attempt.ended:

@@ -3,7 +3,7 @@
 A blob with a bucket goes from `spooled` to `uploaded`. One without stays `kept`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
@@ -16,7 +16,8 @@ from ebbstore.infrastructure.blobs.parts import Part
 from ebbstore.infrastructure.database.interface import Connection, Write
 from ebbstore.infrastructure.encryption import AESGCM
 from ebbstore.projections import value_retention
-from ebbstore.projections.view import marks, micros, optional_moment, scalar
+from ebbstore.projections.bulk import Insert
+from ebbstore.projections.view import Answer, marks, micros, optional_moment, scalar
 
 LEASE = timedelta(hours=1)
 # The writer uploads what it spooled. Only after this long does the tick step in.
@@ -25,6 +26,8 @@ _SWEEP_BYTES = 4 * 2**20
 _SWEEP_BLOBS = 256
 LEAST_IN_A_GROUP = 2**14  # bytes that a blob counts for, which bounds how many one query names
 _LEAST_BYTES = 4096  # that deleting a part counts for
+_BLOBS = Insert("INSERT INTO blobs VALUES {?, ?, ?, ?, ?, ?, ?, NULL, NULL, ?}")
+_PARTS = Insert("INSERT INTO parts VALUES {?, ?, ?, ?}", most=32)
 
 
 @dataclass
@@ -55,7 +58,7 @@ class Blob(NamedTuple):
 
 
 def insert_parts(sql: Connection, blob: str, unsaved: Iterable[Part]) -> None:
-    sql.many("INSERT INTO parts VALUES (?, ?, ?, ?)", [(blob, *part) for part in unsaved])
+    _PARTS.run(sql, [(blob, *part) for part in unsaved])
 
 
 def read_parts(sql: Connection, blob: str, first: int, count: int) -> list[Part]:
@@ -118,21 +121,28 @@ def is_staged(sql: Connection, blob: str) -> bool:
     return sql.one("SELECT 1 FROM blobs WHERE id = ? AND state = 'staged'", (blob,)) is not None
 
 
-def prefetch(tx: Write, values: Iterable[Prepared]) -> None:
+def ask_equal(tx: Write, values: Sequence[Prepared]) -> Answer[None]:
     """Finds the new ones, and checks the small copies, so that `keep` need not ask for each."""
     sql = tx.sql
-    wanted = {value_retention.fingerprint(sql, v.measure.sha256): v for v in values if v.blob}
-    for some in parts.groups(wanted, lambda key: max(wanted[key].stored, LEAST_IN_A_GROUP)):
-        query = f"SELECT * FROM blobs WHERE fingerprint IN ({marks(some)})"
-        found = {blob.fingerprint: blob for blob in sql.map(Blob._make, query, some)}
-        tx.unstored |= {key for key in some if key not in found}
-        kept = {key: found[key] for key in some if key in found and found[key].state == "kept"}
-        small = [b.id for key, b in kept.items() if parts.count(wanted[key].measure.size) == 1]
-        read = only_parts(sql, small)
-        for key, blob in kept.items():
-            is_intact = any(parts.is_intact(blob.id, part) for part in read.get(blob.id, ()))
-            if is_intact and parts.unwrap(sql, wanted[key].measure.sha256, blob.wrapped):
+    wanted = {value_retention.fingerprint(sql, v.measure.sha256): v for v in values}
+    small = [key for key, v in wanted.items() if parts.count(v.measure.size) == 1 and not v.staged]
+    answer = sql.ask(
+        "SELECT fingerprint, id, wrapped, checksum, data FROM blobs b LEFT JOIN parts p"
+        " ON p.blob = b.id AND number = 0 AND state || '' = 'kept'"
+        f" AND fingerprint IN ({marks([*small, 0])})"
+        f" WHERE fingerprint IN ({marks(keys := list(wanted))})",
+        [*small, b"", *keys],
+    )
+
+    def note() -> None:
+        rows = answer()
+        tx.unstored |= wanted.keys() - {row[0] for row in rows}
+        for key, id, wrapped, checksum, data in rows:
+            is_intact = data and key in wanted and parts.is_intact(id, Part(0, checksum, data))
+            if is_intact and parts.unwrap(sql, wanted[key].measure.sha256, wrapped):
                 tx.sound.add(key)
+
+    return note
 
 
 def keep(tx: Write, value: Prepared) -> bool:
@@ -164,11 +174,11 @@ def keep(tx: Write, value: Prepared) -> bool:
         sql.run("DELETE FROM blobs WHERE id = ?", (blob,))
     due = tx.now + HEAD_START if spool else None
     row = (blob, "spooled" if spool else "kept", fingerprint, measure.size, value.stored)
-    sql.run(
-        "INSERT INTO blobs VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL, ?)",
-        (*row, int(spool), micros(due), parts.wrap(sql, measure.sha256, value.key)),
-    )
-    insert_parts(sql, blob, value.unsaved)
+    _BLOBS.add(sql, (*row, int(spool), micros(due), parts.wrap(sql, measure.sha256, value.key)))
+    for part in value.unsaved:
+        _PARTS.add(sql, (blob, *part))
+    if not (spool or value.staged):
+        tx.sound.add(fingerprint)
     totals.add(sql, 1, measure.size, value.stored, value.stored)
     tx.arm(due)
     return spool

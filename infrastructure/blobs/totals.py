@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ebbstore.domain.refs import PART_BYTES
 from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.projections.value_retention import owners_of
-from ebbstore.projections.view import scalar
+from ebbstore.projections.view import Deferred, Sql, scalar
 
 TABLES = "blobs", "parts"
 SUMS = (
@@ -39,12 +39,18 @@ def usage(sql: Connection) -> Usage:
     return Usage(*sql.all(_TOTALS)[0])
 
 
-def add(sql: Connection, blobs: int, size: int, stored: int, in_database: int) -> None:
+@Deferred
+def _write_usage(sql: Sql, changes: dict[int, Usage]) -> None:
     sql.run(
         "UPDATE usage SET blobs = blobs + ?, size = size + ?, stored = stored + ?,"
         " in_database = in_database + ?",
-        (blobs, size, stored, in_database),
+        list(map(sum, zip(*changes.values(), strict=True))),
     )
+
+
+def add(sql: Connection, blobs: int, size: int, stored: int, in_database: int) -> None:
+    changes = sql.pending(_write_usage)
+    changes[len(changes)] = Usage(blobs, size, stored, in_database)
 
 
 def is_usage_right(sql: Connection) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ebbstore.domain import checks
-from ebbstore.domain.errors import EbbstoreError, StoreClosed, StoreCorrupt
+from ebbstore.domain.errors import EbbstoreError, StorageError, StoreClosed
 from ebbstore.domain.policies import Limits
 from ebbstore.domain.records import StreamState
 from ebbstore.domain.stream_events import StreamStarted
@@ -14,13 +14,11 @@ from ebbstore.domain.text import to_bytes
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.database.interface import Write
 from ebbstore.infrastructure.threads.loop import Loop
-from ebbstore.projections.view import Row, slices
 
 CAPACITY = 4 * 2**20
 _CHUNK_OVERHEAD = 48  # so that empty chunks fill the buffer too
 _LINGER = 0.004
 _RETRY = 0.5
-_STREAMS_PER_QUERY = 500
 
 
 class StreamBuffer:
@@ -54,43 +52,35 @@ class Flush(NamedTuple):
 
     runs: dict[StreamBuffer, tuple[int, list[bytes]]]
 
+    @property
+    def entries(self) -> tuple[int, ...]:
+        return tuple([stream.started.entry for stream in self.runs])
+
     def write(self, tx: Write) -> Fenced:
         """Returns the buffers that were fenced."""
-        runs = [
-            (stream, seq, chunks)
-            for stream, (seq, chunks) in self.runs.items()
-            if not chunks or stream.durable < seq + len(chunks)  # or else another flush came first
-        ]
-        entries = [stream.started.entry for stream, _, _ in runs]
-        stored: dict[int, tuple[str, int, bytes | None]] = {}
-        for some in slices(entries, _STREAMS_PER_QUERY):
-            stored |= segments.for_writing(tx.sql, some)
-        tx.touched.update(entries)
         fenced: Fenced = {}
-        rows: list[Row] = []
-        for stream, seq, chunks in runs:
-            started = stream.started
-            state, count, wrapped = stored.get(started.entry, (None, 0, None))
-            if state != StreamState.STREAMING:
-                fenced[stream] = started.refusal(state)
-            elif count < seq:
-                fenced[stream] = segments.missing(started, count)
-            elif new := chunks[count - seq :]:
-                try:
-                    cipher = segments.cipher_of(tx.sql, started, wrapped)
-                except StoreCorrupt as error:  # which must not stop the other streams
-                    fenced[stream] = error
-                else:
-                    rows += segments.pack(cipher, started.entry, count, new, tx.now)
-        if rows:
-            segments.insert(tx.sql, rows)
+        for stream, (seq, chunks) in self.runs.items():
+            if chunks and stream.durable >= seq + len(chunks):
+                continue  # another flush came first
+            try:
+                tail = segments.tail(tx, started := stream.started)
+                if tail.state != StreamState.STREAMING:
+                    raise started.refusal(tail.state)
+                if tail.stored < seq:
+                    raise segments.missing(started, tail.stored)
+                if new := chunks[tail.stored - seq :]:
+                    segments.append(tx, started, new)
+            except StorageError:
+                raise
+            except EbbstoreError as error:  # which must not stop the other streams
+                fenced[stream] = error
         return fenced
 
 
 class Buffer:
     def __init__(
         self,
-        write: Callable[[Callable[[Write], Fenced]], Fenced],
+        write: Callable[[Flush], Fenced],
         limits: Limits,
         require_open: Callable[[], None],
     ) -> None:
@@ -171,7 +161,7 @@ class Buffer:
         if not flush.runs:
             return
         try:
-            self.settle(flush, self._write(flush.write))
+            self.settle(flush, self._write(flush))
         except BaseException as error:
             # The chunks stay buffered, so the stream has no gap if the disk recovers.
             for stream in flush.runs:

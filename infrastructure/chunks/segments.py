@@ -2,17 +2,19 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ebbstore.domain.errors import StoreCorrupt, ValueCorrupt, ValueMissing
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.infrastructure.database import tables
-from ebbstore.infrastructure.database.interface import Connection
+from ebbstore.infrastructure.database.interface import Connection, Write
 from ebbstore.infrastructure.encryption import AESGCM, decrypt, encrypt
 from ebbstore.projections import stream_retention, streams
+from ebbstore.projections.bulk import Insert
 from ebbstore.projections.timeline import ENTRIES
-from ebbstore.projections.view import Row, marks, micros, moment, scalar
+from ebbstore.projections.view import Answer, Row, marks, micros, numbers, optional_moment, scalar
 
 TABLES = ("segments",)
 SEPARATOR = b"\xff"  # never part of UTF-8
@@ -22,6 +24,10 @@ _PAGE_SEGMENTS = 256
 _STEP_BYTES = 16 * 1024
 _STEP_SEGMENTS = 8  # each may lie on a page of its own, among other streams' segments
 _LIVE_COUNT = "(SELECT max(next_seq) FROM segments WHERE stream = position)"
+_WRITTEN_AT = (
+    "(SELECT written_at FROM segments WHERE stream = position ORDER BY next_seq DESC LIMIT 1)"
+)
+ROWS = Insert("INSERT INTO segments VALUES {?, ?, ?, ?, ?}", most=256)
 
 ORPHANS = {
     "there are chunks of no retained stream, for position {}": "SELECT DISTINCT stream"
@@ -34,20 +40,53 @@ class Extent(NamedTuple):
     stored: int  # how many chunks
 
 
-class Last(NamedTuple):
+@dataclass(slots=True)
+class Tail:
+    """A stream's end, as the open transaction leaves it."""
+
+    state: str
     stored: int
     written_at: datetime | None
+    wrapped: bytes | None  # its conversation's key
+    added: list[bytes] = field(default_factory=list)  # the last chunks, which it wrote
 
 
 def extents(sql: Connection, entries: list[int]) -> dict[int, Extent]:
-    rows = streams.progress(sql, entries, _LIVE_COUNT)
+    rows = streams.ask_progress(sql, entries, _LIVE_COUNT)()
     return {entry: Extent(state, _counted(stored)) for entry, state, stored in rows}
 
 
-def for_writing(sql: Connection, entries: list[int]) -> dict[int, tuple[str, int, bytes | None]]:
-    """Each stream's progress, and its conversation's wrapped key."""
-    rows = streams.progress(sql, entries, _LIVE_COUNT, sql.keyring.wrapped_of("streams.token"))
-    return {entry: (state, _counted(stored), wrapped) for entry, state, stored, wrapped in rows}
+def ask_tails(tx: Write, entries: list[int]) -> Answer[None]:
+    key = tx.sql.keyring.wrapped_of("streams.token")
+    answer = streams.ask_progress(tx.sql, entries, _LIVE_COUNT, _WRITTEN_AT, key)
+
+    def note() -> None:
+        found = {
+            entry: Tail(state, _counted(stored), optional_moment(at), wrapped)
+            for entry, state, stored, at, wrapped in answer()
+        }
+        tx.tails.update({entry: found.get(entry) for entry in entries})
+
+    return note
+
+
+def tail(tx: Write, stream: StreamStarted) -> Tail:
+    """Raises if it was erased."""
+    if stream.entry not in tx.tails:
+        ask_tails(tx, [stream.entry])()
+    if found := tx.tails[stream.entry]:
+        return cast(Tail, found)
+    raise stream.refusal(None)
+
+
+def append(tx: Write, stream: StreamStarted, chunks: list[bytes]) -> None:
+    end = tail(tx, stream)
+    cipher = cipher_of(tx.sql, stream, end.wrapped)
+    for row in pack(cipher, stream.entry, end.stored, chunks, tx.now):
+        ROWS.add(tx.sql, row)
+    end.stored, end.written_at = end.stored + len(chunks), tx.now
+    end.added += chunks
+    tx.touched.add(stream.entry)
 
 
 def extent_of(sql: Connection, stream: StreamStarted) -> Extent:
@@ -56,18 +95,11 @@ def extent_of(sql: Connection, stream: StreamStarted) -> Extent:
     raise stream.refusal(None)
 
 
-def lasts(sql: Connection, entries: list[int]) -> dict[int, Last]:
-    """How many chunks each has stored, and when the last was, without loading one."""
-    wanted = ",".join(["(CAST(? AS BIGINT))"] * len(entries))
-    newest = "FROM segments WHERE stream = w.column1 ORDER BY next_seq DESC LIMIT 1"
-    columns = f"(SELECT stream {newest}), (SELECT next_seq {newest}), (SELECT written_at {newest})"
-    rows = sql.all(f"SELECT {columns} FROM (VALUES {wanted}) w", entries)
-    found = {entry: Last(_counted(seq), moment(at)) for entry, seq, at in rows if entry}
-    return {entry: found.get(entry, Last(0, None)) for entry in entries}
-
-
-def last(sql: Connection, entry: int) -> Last:
-    return lasts(sql, [entry])[entry]
+def counts(sql: Connection, entries: list[int]) -> dict[int, int]:
+    """How many chunks each has stored, by the chunks' own table."""
+    newest = "SELECT max(next_seq) FROM segments WHERE stream = w.column1"
+    query = f"SELECT w.column1, COALESCE(({newest}), 0) FROM {numbers(len(entries))}"
+    return {entry: _counted(stored) for entry, stored in sql.all(query, entries)}
 
 
 def _counted(stored: object) -> int:
@@ -102,10 +134,6 @@ def pack(
         seq += plain.count(SEPARATOR) + 1
         yield entry, seq, written_at, len(plain), encrypt_segment(cipher, seq, plain)
         start += len(plain) + 1
-
-
-def insert(sql: Connection, rows: list[Row]) -> None:
-    sql.many("INSERT INTO segments VALUES (?, ?, ?, ?, ?)", rows)
 
 
 def page(sql: Connection, stream: StreamStarted, seq: int) -> list[bytes]:

@@ -11,7 +11,7 @@ from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE, Connection
 from ebbstore.infrastructure.eventlog import log, mapper
 from ebbstore.projections import conversation_pages, conversations, pins
-from ebbstore.projections.view import Query, Row, slices
+from ebbstore.projections.view import Answer, Query, Row, slices
 
 
 class Described(NamedTuple):
@@ -42,12 +42,20 @@ class Described(NamedTuple):
         )
 
 
+def ask(sql: Connection, query: Query, *, lazy: bool = True) -> Answer[list[Described]]:
+    answer = log.ask_joined(sql, query, _described, lazy=lazy)
+
+    def with_holds() -> list[Described]:
+        found = answer()
+        for some in slices([each.conversation for each in found if each.conversation.pinned]):
+            _add_holds(sql, some)
+        return found
+
+    return with_holds
+
+
 def load(sql: Connection, query: Query) -> list[Described]:
-    found = log.joined(sql, query, _described)
-    pinned = [each.conversation for each in found if each.conversation.pinned]
-    for some in slices(pinned):
-        _add_holds(sql, some)
-    return found
+    return ask(sql, query)()
 
 
 def at(sql: Connection, tokens: list[int]) -> list[Conversation]:

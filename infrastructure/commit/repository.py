@@ -3,52 +3,48 @@
 Submissions and conversations have many events, so their view rows serve as snapshots.
 """
 
-from collections import Counter, deque
+from bisect import insort
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple, cast
 
-from eventsourcing import application
-from eventsourcing.domain import OriginatorVersionError
-from eventsourcing.persistence import EventStore
-
 from ebbstore.domain import checks
+from ebbstore.domain import submission_events as events
 from ebbstore.domain.conversation import Conversation
-from ebbstore.domain.conversation_events import ConversationCondemned, ConversationErased
+from ebbstore.domain.conversation_events import (
+    ConversationCondemned,
+    ConversationErased,
+    VisibilityChanged,
+)
 from ebbstore.domain.entry import AnyEntry, EntryAdded, ExpiryEvent, Mark, Marking, ValueEvent
 from ebbstore.domain.errors import NotFound, StoreCorrupt
-from ebbstore.domain.event import Event
-from ebbstore.domain.records import SubmissionState, amend
+from ebbstore.domain.event import Event, topics_of
+from ebbstore.domain.records import SubmissionState as State
+from ebbstore.domain.records import amend
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.domain.submission import Submission
-from ebbstore.domain.submission_events import (
-    SubmissionAdmitted,
-    SubmissionEvent,
-    SubmissionSuspended,
-)
 from ebbstore.infrastructure import logger
-from ebbstore.infrastructure.database.interface import Connection
+from ebbstore.infrastructure.commit.fetching import Fetcher, marking, replayed, take_all, unviewed
+from ebbstore.infrastructure.commit.known import MOST, Known
+from ebbstore.infrastructure.commit.needs import Needs
+from ebbstore.infrastructure.database import keyring
+from ebbstore.infrastructure.database.interface import Connection, damaged_view
 from ebbstore.infrastructure.eventlog import log, mapper
-from ebbstore.infrastructure.eventlog.recorder import Recorder
-from ebbstore.projections import aggregates, conversations, keys, listings, queue, steps
-from ebbstore.projections.queue import Snapshot
-from ebbstore.projections.view import Query, moment, slices
+from ebbstore.projections import aggregates, queue
+from ebbstore.projections.aggregates import First
+from ebbstore.projections.view import PER_QUERY, Query, micros, slices
 
-_QUEUEING = SubmissionEvent, ConversationCondemned, ConversationErased
-_STATES = {state.value: state for state in SubmissionState}
-
-
-class Needs(NamedTuple):
-    """What a command will load. On a server each read is a round trip with the log locked."""
-
-    conversation: str | None = None
-    submission: int | None = None
-    queues: tuple[str, ...] = ()  # to claim from
-    claims: int = 1
-
-
-NOTHING = Needs()
+_EXPIRIES = topics_of(ExpiryEvent)
+_REORDERING = topics_of(
+    events.SubmissionDue, events.SubmissionReadied, ConversationCondemned, ConversationErased
+)
+_FREEING = topics_of(
+    events.SubmissionSettled,
+    events.SubmissionRequeued,
+    events.SubmissionReleased,
+    events.SubmissionWoken,
+)
 
 
 class Replayed(NamedTuple):
@@ -56,87 +52,79 @@ class Replayed(NamedTuple):
     expired: bool  # whether the log has recorded that its values with a deadline are gone
 
 
-class Repository(application.Repository[str]):
-    """Loads inside one transaction."""
+class Repository(Fetcher):
+    """Loads inside one transaction. Each caller gets an aggregate of its own to change."""
 
-    def __init__(self, sql: Connection) -> None:
-        super().__init__(EventStore(mapper.MAPPER, Recorder(lambda work: work(sql))))
-        self.tokens: set[int] = set()  # of all that was loaded
-        self._sql = sql
-        self._joined: dict[int, int] = {}  # how many follow-ups each loaded submission has
-        self._conversations: dict[str, Conversation] = {}  # kept up with the events saved here
-        self._submissions: dict[int, tuple[Snapshot, int]] = {}  # with `_changed` as it was
-        self._runnable: dict[tuple[str, ...], deque[Snapshot]] = {}
-        self._awaited: set[str] = set()
-        self._unused_keys: set[tuple[str, str]] = set()  # with their conversations
-        self.has_due = False  # whether a search for runnable ones met one whose time has come
-        self._changed: dict[int, int] = {}  # by token, how often its submissions' rows have
+    def __init__(self, sql: Connection, known: Known | None = None) -> None:
+        """`known` is given for a write."""
+        super().__init__(sql, Known() if known is None else known, ahead=known is not None)
+        self.tokens: set[int] = set()  # of others that were loaded, whose keys a write may need
+        self._freed: list[int] = []  # submissions that may have made one runnable
+        self._opened: set[int] = set()  # the tokens of the conversations that began here
 
-    def prefetch(self, needs: Sequence[Needs], now: datetime) -> None:
-        """One query for each kind of need. What changes afterwards is read again."""
-        if names := list({need.conversation for need in needs if need.conversation}):
-            self._load_conversations(names)
-        if entries := [need.submission for need in needs if need.submission]:
-            self._submissions = {s.position: (s, 0) for s in self._snapshots(queue.at(entries))}
-        wanted = Counter[tuple[str, ...]]()
-        for need in needs:
-            wanted[need.queues] += need.claims
-        for queues, claims in wanted.items():
-            if queues:
-                self._runnable[queues] = deque(self._claimable(queues, now, 0, claims))
+    def fetch(self, needs: Needs) -> None:
+        while asked := self.ask(needs):
+            take_all(asked)
 
-    def prefetch_entries(self, drafts: Sequence[AnyEntry]) -> None:
-        """What adding them will ask of their conversations and keys."""
-        keyed: dict[str, list[str]] = {draft.origin.conversation: [] for draft in drafts}
-        for draft in drafts:
-            if draft.origin.key is not None:
-                keyed[draft.origin.conversation].append(draft.origin.key)
-        if names := [name for name in keyed if name not in self._conversations]:
-            self._load_conversations(names)
-        for name, given in keyed.items():
-            token = self._conversations[name].token
-            unused = keys.unused(self._sql, token, given) if token and given else given
-            self._unused_keys.update((name, key) for key in unused)
+    def forget(self) -> None:
+        """Drop what an earlier commit left, since another writer has come between."""
+        self._known.clear()
 
     def notice(self, event: Event) -> None:
-        """Keeps what was loaded true, so that a batch need not read it again for each write."""
-        if isinstance(event, _QUEUEING):
-            self._changed[event.token] = self._changed.get(event.token, 0) + 1
-        if type(event) is SubmissionSuspended:
-            self._awaited.update(wait.name for wait in event.waits)
-        if self._unused_keys and isinstance(event, EntryAdded):
-            self._unused_keys.discard((event.conversation, event.key))
-        if not event.conversation:
-            self._conversations.clear()  # an erasure does not name its conversation
-        elif loaded := self._conversations.get(event.conversation):
-            loaded.apply(event)
+        """Keeps what was loaded true, so that no command need read what another has saved."""
+        self._known.notice(event)
+        if isinstance(event, EntryAdded):
+            if event.entry == event.token:
+                self._opened.add(event.token)
+            if event.key is not None:
+                self._keys[event.token, event.key] = event.entry
+            if len(self._shown) > MOST:
+                self._shown.clear()
+            self._shown[event.originator_id] = First(event.entry, event.token), True
+            if event.KIND == "submission" and event.token in self._lines:
+                self._lines[event.token] = self._lines[event.token][0], False
+        elif isinstance(event, VisibilityChanged):
+            for id, at in zip(event.ids, event.entries, strict=True):
+                self._shown[id] = First(at, event.token), not event.HIDES
+        elif event.TOPIC in _FREEING:
+            self._freed.append(cast(events.SubmissionEvent, event).entry)
+        elif event.TOPIC in _REORDERING:
+            self._runnable.clear()
+            self._lines.pop(event.token, None)
+            if type(event) is ConversationErased:
+                self._shown, self._marks, self._keys = {}, {}, {}
+        if self._marks and isinstance(event, Marking):
+            for mark in self._marks.keys() & event.marks():
+                if not (self._marks[mark] and type(event) is events.SubmissionSuspended):
+                    self._marks[mark] = event
 
-    def conversation(self, name: str) -> Conversation:
-        """Before its first event, its token is 0."""
-        if name not in self._conversations:
-            self._load_conversations([name])
-        return amend(self._conversations[name], pending_events=[])
+    def key(self, token: int) -> bytes | None:
+        """A conversation's wrapped key."""
+        known = self._known.keys
+        if token not in known:
+            wanted = [token, *[self.tokens.pop() for _ in range(min(len(self.tokens), PER_QUERY))]]
+            known |= dict.fromkeys(wanted) | keyring.wrapped_keys(self.sql, wanted)
+        return known[token]
+
+    def conversation(self, name: str, *, details: bool = False) -> Conversation:
+        """Before its first event, its token is 0. With `details` it has its owner and holds."""
+        known = self._known
+        if name not in known.conversations:
+            self._ask_conversations([name])()
+        if details and name not in known.described:
+            self._ask_details([name])()
+        return amend(known.conversations[name], pending_events=[])
 
     def conversations(self, names: Sequence[str]) -> list[Conversation]:
-        for some in slices([name for name in set(names) if name not in self._conversations]):
-            self._load_conversations(some)
+        self.fetch(Needs(conversations=names))
         return list(map(self.conversation, names))
-
-    def _load_conversations(self, names: list[str]) -> None:
-        rows = conversations.snapshots(self._sql, names)
-        self.tokens.update([row[0] for row in rows.values()])
-        for name in names:
-            row = rows.get(name)
-            self._conversations[name] = (
-                conversations.restore(name, row) if row else Conversation(name)
-            )
 
     def confirmed(self, name: str) -> Conversation:
         """Held against its first event, for those who go on to read the log by its token."""
         found = self.conversation(name)
         if found.token:
             until = checks.LARGEST if found.erased else found.token
-            first = [row.decode() for row in log.page(self._sql, 0, until, 1, token=found.token)]
+            first = [row.decode() for row in log.page(self.sql, 0, until, 1, token=found.token)]
             if [(isinstance(e, ConversationErased), e.conversation) for e in first] != [
                 (True, "") if found.erased else (False, name)
             ]:
@@ -144,21 +132,20 @@ class Repository(application.Repository[str]):
         return found
 
     def find(self, id: str) -> Any:
-        """Replays an entry. None if it was erased."""
-        try:
-            entry: AnyEntry = self.get(id)
-        except application.AggregateNotFoundError:
-            return None
-        except (OriginatorVersionError, AssertionError) as error:  # how the library meets a gap
-            raise mapper.unreadable(f"The history of {id}") from error
-        self.tokens.add(entry.origin.token)
-        return entry
+        """An entry of any kind. None if it was erased."""
+        if id not in self._known.positions:
+            self._ask_replays([id])()
+        return self._held(id)
+
+    def _held(self, id: str) -> Any:
+        position = self._known.positions.get(id)
+        return position and self._known.entries[position].branch()
 
     def find_many(self, ids: Sequence[str], kind: str) -> list[Any]:
         """Those that exist and are of this kind."""
         found = []
         for some in slices(ids):
-            if not (indexed := aggregates.shown(self._sql, some)):
+            if not (indexed := aggregates.shown(self.sql, some)):
                 continue
             positions = [first.position for first, _ in indexed.values()]
             entries: Sequence[AnyEntry] = (
@@ -175,20 +162,25 @@ class Repository(application.Repository[str]):
     def entry(self, id: object, kind: str) -> Any:
         """By a caller's id. Raises NotFound unless it is of this kind."""
         id = checks.record_id(id, kind)
-        if kind == "submission" and (found := self.submissions(queue.of(id))):
-            if found[0].id != id:
-                raise _unviewed(found[0].origin.entry)
-            return found[0]
-        entry = self.find(id)
+        if kind != "submission":
+            entry = self.find(id)
+        elif not (entry := self._held(id)):
+            for found in self._ask_named([id])():
+                if found.id != id:
+                    raise unviewed(found.origin.entry)
+            if not (entry := self._held(id)):
+                for row in log.firsts(self.sql, [id]):
+                    if row.decode().TOPIC == events.SubmissionAdmitted.TOPIC:
+                        raise unviewed(row.position)
         if entry is None or kind != entry.origin.KIND:
             raise checks.no_such(kind, id)
-        if kind == "submission":
-            raise _unviewed(entry.origin.entry)
         return entry
 
     def at(self, position: int) -> AnyEntry:
-        first = log.at(self._sql, position)
-        if first and first.topic == SubmissionAdmitted.TOPIC:
+        if known := self._known.entries.get(position):
+            return known.branch()
+        first = log.at(self.sql, position)
+        if first and first.topic == events.SubmissionAdmitted.TOPIC:
             return self._viewed(position)
         if not (first and (entry := self.find(first.id))):
             raise mapper.unreadable(f"Position {position}")
@@ -196,22 +188,14 @@ class Repository(application.Repository[str]):
 
     def replay(self, positions: list[int], until: int = checks.LARGEST) -> list[Replayed]:
         """Many entries at once, from the log alone, as they stood at `until`."""
-        entries: dict[str, AnyEntry] = {}
-        expired = set()
-        for row in log.histories(self._sql, positions, until):
-            event = row.decode()
-            try:
-                entries[row.id] = event.mutate(entries.get(row.id))  # type: ignore[assignment]
-            except (OriginatorVersionError, AssertionError) as error:
-                raise mapper.unreadable(f"The history of {row.id}") from error
-            if isinstance(event, ExpiryEvent):
-                expired.add(row.id)
+        rows = log.histories(self.sql, positions, until)
+        expired, entries = {row.id for row in rows if row.topic in _EXPIRIES}, replayed(rows)
         self.tokens.update([entry.origin.token for entry in entries.values()])
         return [Replayed(entry, id in expired) for id, entry in entries.items()]
 
     def value_events(self, ids: list[str]) -> list[ValueEvent]:
         """The events that carry these entries' values. Only a stream's is not its first."""
-        events: list[object] = [row.decode() for row in log.firsts(self._sql, ids)]
+        events: list[object] = [row.decode() for row in log.firsts(self.sql, ids)]
         if streams := [event.entry for event in events if isinstance(event, StreamStarted)]:
             events += [getattr(entry, "kept", None) for entry, _ in self.replay(streams)]
         return [event for event in events if isinstance(event, ValueEvent)]
@@ -225,141 +209,142 @@ class Repository(application.Repository[str]):
     def first_under_key(self, conversation: Conversation, draft: AnyEntry) -> AnyEntry | None:
         """The entry that a draft repeats. Raises Conflict if their contents differ."""
         key, token = draft.origin.key, conversation.token
-        if key is None or not conversation.active_at or (conversation.id, key) in self._unused_keys:
+        if key is None or not conversation.active_at:
             return None
-        if (position := keys.find(self._sql, token, key)) is None:
+        if (token, key) not in self._keys and token not in self._opened:
+            self._ask_keys([(token, key)])()
+        if (position := self._keys.get((token, key))) is None:
             return None
-        first = self.at(position)
-        if (first.origin.token, first.origin.key) != (token, key):
-            raise keys.damaged()
+        first = self.at(position) if position else None
+        if not first or (first.origin.token, first.origin.key) != (token, key):
+            raise damaged_view("idempotency keys")
         first.require_repeat(draft)
         return first
 
-    def submission(
-        self, position: int, admitted: SubmissionAdmitted | None = None
-    ) -> Submission | None:
-        """None if it was erased. Giving its first event saves decoding that."""
-        found, changes = self._submissions.get(position, (None, 0))
-        if found is None or changes != self._changed.get(found.token, 0):
-            if not (found := next(iter(self._snapshots(queue.at([position]))), None)):
-                return None
-            self._submissions[position] = found, self._changed.get(found.token, 0)
-        return self._restore(found, admitted)
+    def shown(self, ids: Sequence[str]) -> dict[str, tuple[First, bool]]:
+        """Where these entries are, and whether their timelines show them."""
+        for some in slices([id for id in ids if id not in self._shown]):
+            self._ask_shown(some)()
+        return {id: found for id in ids if (found := self._shown[id])}
+
+    def submission(self, position: int) -> Submission | None:
+        """None if it was erased."""
+        if position not in self._known.entries:
+            self._ask_submissions([position])()
+        found = self._known.entries.get(position)
+        return found.branch() if isinstance(found, Submission) else None
 
     def submissions(self, query: Query) -> list[Submission]:
-        return [self._restore(snapshot) for snapshot in self._snapshots(query)]
+        if len(self._known) > 4 * MOST:  # as in a long fork
+            self.forget()
+            self._lines.clear()
+        return [each.branch() for each in self._ask_snapshots(query)()]
+
+    def status(self, position: int) -> queue.Status | None:
+        if position not in self._statuses:
+            self._ask_statuses([position])()
+        return self._statuses[position]
+
+    def behind(self, first: Submission, count: int) -> list[Submission]:
+        """The next in line after one that is at its head, or was until it settled."""
+        token = first.origin.token
+        if self.conversation(first.origin.conversation).unsettled <= (not first.settled):
+            return []
+        line, is_whole = self._lines.get(token, ((), False))
+        found = [s for s in map(self._viewed, line) if s.place > first.place and not s.settled]
+        if is_whole or len(found) >= count:
+            return found[:count]
+        return self.submissions(queue.line(token, first.place, count))
+
+    def first_in_line(self, member: Submission) -> Submission:
+        """Of its conversation, or else itself."""
+        if member.claimed and not member.settled:
+            return member
+        if self.conversation(member.origin.conversation).unsettled <= (not member.settled):
+            return member
+        return next(iter(self.submissions(queue.line(member.origin.token, 0, 1))), member)
 
     def joined(self, host: Submission) -> list[Submission]:
-        count = self._joined[host.origin.entry]
-        return self.submissions(queue.line(host.origin.token, host.place, count)) if count else []
+        self.submission(host.origin.entry)
+        count = self._known.joined.get(host.origin.entry)
+        return self.behind(host, count) if count else []
 
-    def waiters(self, awaited: Submission) -> list[int]:
-        """Those that wait for a submission that was loaded here."""
-        return steps.waiters(self._sql, awaited.id) if awaited.id in self._awaited else []
+    def waiters(self, awaited: Submission) -> list[Submission]:
+        """Those that wait for it."""
+        if awaited.id not in self._known.waiters:
+            self.submission(awaited.origin.entry)
+            self._ask_waiters([awaited.origin.entry])()
+        found = map(self.submission, sorted(self._known.waiters[awaited.id]))
+        return [each for each in found if each and awaited.id in each.awaited]
 
-    def marked(self, token: int, mark: Mark, claimed: int | None = None) -> Event | None:
-        """The event that a run has under a name. With `claimed`, only while that claim runs."""
-        for event in self.marks(steps.named(self._sql, token, mark, claimed)):
-            if mark not in event.marks():
-                raise _unmarked()
-            return event
-        return None
+    def marked(self, token: int, mark: Mark) -> Event | None:
+        """The event that a run has under a name."""
+        if mark not in self._marks:
+            self._ask_marks([(token, mark)])()
+        return self._marks[mark]
 
     def marks(self, query: Query) -> list[Marking]:
-        found = []
-        for event in log.joined(self._sql, query, lambda row: row[0] and mapper.decode(*row[1:])):
-            if not isinstance(event, Marking):
-                raise _unmarked()
-            found.append(event)
-        return found
+        return log.joined(self.sql, query, lambda row: marking(*row[-4:]))
+
+    def has_due(self, now: datetime) -> bool:
+        """Whether any delay or wait may be over."""
+        if self._known.alarm is None:
+            self._ask_alarm()()
+        return (self._known.alarm or 0) <= (micros(now) or 0)
 
     def due(self, now: datetime, limit: int) -> tuple[list[Submission], list[StoreCorrupt]]:
         """Those whose delay or wait is over, and the faults of bad rows, which block no other."""
-        found, faults = [], []
-        for row in self._snapshots(queue.due(now, limit)):
+        found, faults, self._known.alarm = [], [], None
+        for row in self._ask_rows(queue.due(now, limit))():
             try:
-                submission = self._restore(row)
+                submission = self._take_submission(row).branch()
                 if submission.not_before is None or submission.not_before > now:
-                    raise _unviewed(row.position)
+                    raise unviewed(submission.origin.entry)
                 found.append(submission)
             except StoreCorrupt as error:
                 faults.append(error)
         return found, faults
 
-    def runnable(
-        self, queues: tuple[str, ...], now: datetime, *, quiet: bool = False
-    ) -> list[Submission]:
-        """The oldest runnable submission, then those that joined it. A bad row blocks no other."""
+    def runnable(self, queues: tuple[str, ...], *, quiet: bool = False) -> list[Submission]:
+        """The oldest runnable submission, then those that joined it. A bad row blocks no other.
+
+        A group's commands are concurrent, so it need not see what another of them has admitted.
+        """
+        self._list_freed()
         after = 0
-        while found := self._prefetched(queues) or self._claimable(queues, now, after, 1):
+        while True:
+            if queues not in self._runnable or not self._runnable[queues].positions:
+                before = self._runnable.get(queues)
+                if before and before.until == checks.LARGEST:
+                    return []
+                self._ask_runnable(queues, after, before.limit if before else 1)()
+                self.fetch(Needs(submissions=self._runnable[queues].positions))
+                continue
+            after = self._runnable[queues].positions.pop(0)
             try:
-                host = self._restore(found[0])
+                host = self._viewed(after)
                 if host.origin.queue not in queues:
-                    raise _unviewed(found[0].position)
-                return [host, *self.joined(host)]
+                    raise unviewed(after)
+                if host.state is State.QUEUED and not host.not_before:  # or another came first
+                    return [host, *self.joined(host)]
             except StoreCorrupt as error:
                 if not quiet:
                     logger.error("Skipping a runnable submission. %s", error)
-                after = found[0].position
-        return []
 
-    def forget_runnable(self) -> None:
-        self._runnable.clear()
-
-    def _claimable(
-        self, queues: tuple[str, ...], now: datetime, after: int, limit: int
-    ) -> list[Snapshot]:
-        found = self._snapshots(listings.claimable(self._sql, queues, now, after, limit))
-        self.has_due = any(row.not_before is not None for row in found)
-        if self.has_due and limit == 1:
-            found = self._snapshots(listings.claimable(self._sql, queues, None, after, limit))
-        return [row for row in found if row.lane == "runnable" and row.position > after]
-
-    def _prefetched(self, queues: tuple[str, ...]) -> list[Snapshot]:
-        """The oldest as the group began. Its commands are concurrent, so claims may come first."""
-        rows = self._runnable.get(queues)
-        if rows and rows[0].token in self._changed:
-            rows.clear()
-        return [rows.popleft()] if rows else []
+    def _list_freed(self) -> None:
+        """Add what this transaction has made runnable to the lists that it began with."""
+        freed, self._freed = self._freed, []
+        for changed in filter(None, map(self.submission, freed if self._runnable else ())):
+            if changed.settled and changed.claimed is None and not changed.joined_to:
+                self._runnable.clear()  # it may not have been first in line
+            elif not self.conversation(changed.origin.conversation).condemned:
+                for first in self.behind(changed, 1) if changed.settled else [changed]:
+                    for queues, listed in self._runnable.items():
+                        position = first.origin.entry
+                        if first.origin.queue in queues and position < listed.until:
+                            insort(listed.positions, position)
 
     def _viewed(self, position: int) -> Submission:
         if (submission := self.submission(position)) is None:
-            raise _unviewed(position)
+            raise unviewed(position)
         return submission
-
-    def _snapshots(self, query: Query) -> list[Snapshot]:
-        found = log.joined(self._sql, query, Snapshot._make)
-        self.tokens.update([snapshot.token for snapshot in found])
-        return found
-
-    def _restore(self, row: Snapshot, admitted: Event | None = None) -> Submission:
-        first = admitted or mapper.decode(row.id, row.first_version, row.topic, row.content)
-        if not (row.is_sound and isinstance(first, SubmissionAdmitted)):
-            raise _unviewed(row.position)
-        submission, self._joined[row.position] = Submission.at_start(first), row.joined
-        if row.is_awaited:
-            self._awaited.add(submission.id)
-        if row.version == 1:
-            return submission
-        submission.version, submission.state = row.version, _STATES[row.state]
-        submission.attempts, submission.claimed = row.attempts, row.claimed
-        submission.place, submission.not_before = row.place, None
-        submission.stream_id, submission.joined_to = row.stream_id, row.joined_to
-        for name in ("lease_until", "deadline", "abort_at", "not_before"):
-            if (stored := getattr(row, name)) is not None:
-                setattr(submission, name, moment(stored))
-        if row.last_topic:
-            last = mapper.decode(row.last_id, row.last_version, row.last_topic, row.last_content)
-            if isinstance(last, SubmissionSuspended):
-                submission.suspension = last
-            else:
-                last.apply(submission)
-        return submission
-
-
-def _unmarked() -> StoreCorrupt:
-    return StoreCorrupt("The view of a run's steps is damaged. Run a rebuild.")
-
-
-def _unviewed(position: int) -> StoreCorrupt:
-    return StoreCorrupt(f"The view of the submission at {position} is damaged. Run a rebuild.")

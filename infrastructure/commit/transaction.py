@@ -1,7 +1,7 @@
 """What a command works with: the open transaction, its repository, and the way to save."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +10,7 @@ from eventsourcing.persistence import IntegrityError
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.conversation_events import (
     ConversationCondemned,
+    ConversationErased,
     ConversationResumed,
     ConversationRetained,
     ConversationUnpinned,
@@ -17,56 +18,98 @@ from ebbstore.domain.conversation_events import (
 from ebbstore.domain.entry import AnyEntry, EntryEvent, ValueEvent
 from ebbstore.domain.event import Event, topics_of
 from ebbstore.domain.output import OutputRecorded
-from ebbstore.domain.stream_events import StreamEvent
+from ebbstore.domain.stream_events import StreamEnded, StreamEvent
 from ebbstore.domain.submission_events import (
     SubmissionAdmitted,
+    SubmissionDue,
+    SubmissionReadied,
+    SubmissionReleased,
     SubmissionRequeued,
     SubmissionSettled,
     SubmissionSuspended,
+    SubmissionWoken,
 )
-from ebbstore.infrastructure.commit.repository import Needs, Repository
-from ebbstore.infrastructure.database.interface import Connection, Write
-from ebbstore.infrastructure.eventlog.head import Head
+from ebbstore.infrastructure.blobs import table as blobs
+from ebbstore.infrastructure.chunks import segments
+from ebbstore.infrastructure.commit.fetching import take_all
+from ebbstore.infrastructure.commit.known import MOST, Known
+from ebbstore.infrastructure.commit.needs import Needs
+from ebbstore.infrastructure.commit.repository import Repository
+from ebbstore.infrastructure.database.interface import Connection, Database, Write
+from ebbstore.infrastructure.database.watcher import WORK
+from ebbstore.infrastructure.eventlog.head import Head, ask_end
 from ebbstore.infrastructure.eventlog.recorder import EbbApplication
 from ebbstore.infrastructure.telemetry import meters
+from ebbstore.projections.view import Answer, slices
 
 _FREEING = topics_of(
     SubmissionSettled, ConversationUnpinned, ConversationResumed, ConversationCondemned
 )
 _DELAYING = topics_of(SubmissionAdmitted, SubmissionRequeued, SubmissionSuspended)
 _DATED = topics_of(OutputRecorded, StreamEvent)  # those that may have a deadline
+_QUEUEING = topics_of(
+    SubmissionAdmitted,
+    SubmissionRequeued,
+    SubmissionReleased,
+    SubmissionWoken,
+    SubmissionDue,
+    SubmissionReadied,
+)
 
 
 class Transaction(Write):
     """Shared by all the commands of one commit."""
 
     def __init__(
-        self, application: EbbApplication, sql: Connection, now: datetime, needs: Sequence[Needs]
+        self,
+        application: EbbApplication,
+        database: Database,
+        sql: Connection,
+        now: Callable[[], datetime],
+        needs: Needs,
     ) -> None:
-        super().__init__(sql, now)
-        self.repository = Repository(sql)
-        self.released: set[int | None] = (
-            set()
-        )  # the tokens whose due ones were released; None for all
-        self.began = time.perf_counter()
+        super().__init__(sql)
+        self.began, self._application = time.perf_counter(), application
+        self.released: set[int | None] = set()  # tokens whose due ones were released, None for all
+        self.queued: set[str | None] = set()  # the queues that have new work, or None for any
         self.saved: list[tuple[object, Any]] | None = [] if meters.is_on() else None
-        self._application = application
         self._head: Head | None = None
-        if len(needs) > 1 or (needs and needs[0].claims > 1):
-            self.repository.prefetch(needs, now)
+        # Taken away until the commit, so that a failure leaves nothing of it.
+        caches = sql.keyring.caches
+        self.known: Known = Known() if caches.known is None else caches.known
+        caches.known, self.repository = None, Repository(sql, self.known)
+        ending, asked = ask_end(sql), self.repository.ask(needs) + self._ask(needs)
+        self._end, self._epoch, self.now = ending(), database.epoch, now()
+        if self.known.end != (end := self._stamp(self._end[1])):
+            self.repository.forget()
+            self.known.end = end
+        take_all(asked)
+        self.repository.fetch(needs)
+
+    def _ask(self, needs: Needs) -> list[Answer[object]]:
+        asked: list[Answer[object]] = []
+        if needs.tails:
+            asked += [segments.ask_tails(self, some) for some in slices(list(set(needs.tails)))]
+        if needs.values:
+            asked += [blobs.ask_equal(self, some) for some in slices(needs.values)]
+        return asked
+
+    def _stamp(self, link: bytes) -> object:
+        """A link stands for the whole log up to it. The wrapped salt changes with the key."""
+        return link, self._end[-1], self._epoch
 
     @property
     def head(self) -> Head:
-        self._head = self._head or Head(self.sql, self.repository.tokens)
+        self._head = self._head or Head(self.sql, self._end, self.repository.key)
         return self._head
 
     @property
     def next_position(self) -> int:
         return self.head.position + 1
 
-    def conversation(self, name: str) -> Conversation:
+    def conversation(self, name: str, *, details: bool = False) -> Conversation:
         """To write to. A new one's token is the position that its first event will have."""
-        conversation = self.repository.conversation(name)
+        conversation = self.repository.conversation(name, details=details)
         conversation.token = conversation.token or self.next_position
         return conversation
 
@@ -79,6 +122,14 @@ class Transaction(Write):
         """Call it before the commit."""
         if self.sql.unwritten:
             self.sql.unwritten()
+        if self._head:
+            self.known.end = self._stamp(self._head.link)
+            self.known.keys |= self._head.added
+
+    def keep_known(self) -> None:
+        """Call it after the commit."""
+        if len(self.known) <= MOST:
+            self.sql.keyring.caches.known = self.known
 
     def require_current(self, event: Event) -> None:
         conversation = self.conversation(event.conversation)
@@ -88,7 +139,13 @@ class Transaction(Write):
 
     def recorded(self, event: Event) -> None:
         self.repository.notice(event)
-        self.touched.update((event.token, getattr(event, "entry", 0)))
+        self.touched.update((event.token, entry := getattr(event, "entry", 0)))
+        if event.TOPIC in _QUEUEING or isinstance(event, SubmissionSettled):
+            self._note_work(event, self.known.entries.get(entry))
+        elif isinstance(event, StreamEnded) and (tail := self.tails.get(entry)):
+            tail.state = event.STATE.value
+        elif type(event) is ConversationErased:
+            self.tails.clear()
         if event.TOPIC in _FREEING:
             self.freed = True
         elif event.TOPIC in _DELAYING and isinstance(event, EntryEvent):
@@ -98,3 +155,10 @@ class Transaction(Write):
         elif event.TOPIC in _DATED:
             self.arm(event.ref.expires_at if isinstance(event, ValueEvent) else None)
             self.arm(event.changes().get("due") if isinstance(event, StreamEvent) else None)
+
+    def _note_work(self, event: Event, changed: AnyEntry | None) -> None:
+        conversation = self.known.conversations.get(event.conversation)
+        if not (conversation and conversation.unsettled == 0):
+            is_own = changed and not changed.settled  # or else it is whichever is next in line
+            self.queued.add(changed.origin.queue if changed and is_own else None)
+            self.touched.add(WORK)

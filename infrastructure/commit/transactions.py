@@ -4,10 +4,11 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from ebbstore.domain.errors import ReadOnly, StoreClosed
-from ebbstore.infrastructure.commit.repository import NOTHING, Needs
+from ebbstore.domain.errors import EbbstoreError, ReadOnly, StorageError, StoreClosed
+from ebbstore.infrastructure.commit.needs import NOTHING, Needs, together
+from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.writer import Command, Job, Writer
 from ebbstore.infrastructure.database.interface import Connection, Database, DiskFull
@@ -68,10 +69,27 @@ class Transactions:
         self.require_writable()
         return self.writer.run(command, needs)
 
-    def write_each(self, commands: Sequence[Command[T]]) -> list[Job[T]]:
+    def load_each(self, jobs: Sequence[Job[Any]]) -> None:
+        """Give each job a repository on one snapshot, with all that they need fetched at once."""
+
+        def load(sql: Connection) -> None:
+            (repository := Repository(sql)).fetch(together([job.needs for job in jobs]))
+            for job in jobs:
+                try:
+                    job.value, job.error = job.command(repository), None
+                except StorageError:
+                    raise
+                except EbbstoreError as error:
+                    job.error = error
+
+        self.read(load)
+
+    def write_each(self, commands: Sequence[Command[T]], needs: Needs = NOTHING) -> list[Job[T]]:
         """Commit together commands that may fail one by one."""
         self.require_writable()
-        jobs = self.writer.submit(*map(Job, commands))
+        jobs = self.writer.submit(
+            *[Job(each, needs if not n else NOTHING) for n, each in enumerate(commands)]
+        )
         for job in jobs:
             job.wait()
         return jobs
@@ -86,7 +104,7 @@ class Transactions:
         """Write a step towards free space. On a full disk it, or `smaller`, uses the reserve."""
 
         def work(sql: Connection) -> tuple[Transaction, T]:
-            result = (smaller or command)(tx := self._begin(sql, ()))
+            result = (smaller or command)(tx := self._begin(sql, NOTHING))
             tx.finish()
             return tx, result
 
@@ -110,11 +128,11 @@ class Transactions:
         self.watcher.loop.close()
         self.database.close()
 
-    def _begin(self, sql: Connection, needs: Sequence[Needs]) -> Transaction:
-        return Transaction(self.application, sql, self.now(), needs)
+    def _begin(self, sql: Connection, needs: Needs) -> Transaction:
+        return Transaction(self.application, self.database, sql, self.now, needs)
 
     def _committed(self, tx: Transaction) -> None:
-        self.watcher.hint(tx.touched)
+        self.watcher.tell(tx.touched, tx)
         self.notice(tx.earliest, tx.freed)
         if tx.saved is not None:
             meters.committed(self.labels, tx.saved, time.perf_counter() - tx.began)

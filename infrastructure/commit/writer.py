@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from ebbstore.domain.errors import EbbstoreError, StorageError, StoreClosed
+from ebbstore.domain.errors import EbbstoreError, StorageError, StoreClosed, StoreCorrupt
 from ebbstore.infrastructure import logger
-from ebbstore.infrastructure.commit.repository import NOTHING, Needs
+from ebbstore.infrastructure.commit.needs import NOTHING, Needs, together
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.database.interface import Connection, Database
 from ebbstore.infrastructure.threads.loop import Loop
@@ -24,7 +24,7 @@ _MAX_GROUP = 256
 class Job(Signal, Generic[T]):
     __slots__ = ("command", "error", "needs", "value")
 
-    def __init__(self, command: Command[T], needs: Needs = NOTHING) -> None:
+    def __init__(self, command: Callable[[Any], T], needs: Needs = NOTHING) -> None:
         super().__init__()
         self.command = command
         self.needs = needs
@@ -45,7 +45,7 @@ class Writer:
     def __init__(
         self,
         database: Database,
-        begin: Callable[[Connection, Sequence[Needs]], Transaction],
+        begin: Callable[[Connection, Needs], Transaction],
         on_commit: Callable[[Transaction], None],
     ) -> None:
         self._database = database
@@ -80,7 +80,7 @@ class Writer:
                 self._queue.extend(jobs)
                 self._loop.wake()
         except EbbstoreError as error:
-            _fail(jobs, error)
+            fail(jobs, error)
         return list(jobs)
 
     def close(self) -> None:
@@ -102,16 +102,14 @@ class Writer:
 
     def _failed(self, error: BaseException) -> float:
         jobs, self._group = self._group, []
-        _fail(
-            jobs, StorageError(f"The writer failed, and may or may not have committed: {error!r}")
-        )
+        fail(jobs, StorageError(f"The writer failed, and may or may not have committed: {error!r}"))
         return 0
 
     def _commit(self, jobs: list[Job[Any]], caught: type[BaseException]) -> None:
         jobs = jobs.copy()
 
         def work(sql: Connection) -> tuple[Transaction, bool]:
-            tx = self._begin(sql, [job.needs for job in jobs])
+            tx = self._begin(sql, together([job.needs for job in jobs]))
             start = sql.writes
             for job in jobs:
                 before = sql.writes
@@ -135,9 +133,12 @@ class Writer:
             except caught as error:
                 for job in jobs:
                     job.error = error
+                    if isinstance(error, StoreCorrupt) and jobs[1:]:  # a bad row blocks no other
+                        self._commit([job], caught)
             else:
                 if wrote:
                     _notify(partial(self._on_commit, tx), caught)
+                tx.keep_known()
             return
 
 
@@ -149,7 +150,7 @@ def _notify(notify: Callable[[], None], caught: type[BaseException]) -> None:
         logger.exception("A step after a commit failed")
 
 
-def _fail(jobs: Sequence[Job[Any]], error: BaseException) -> None:
+def fail(jobs: Sequence[Job[Any]], error: BaseException) -> None:
     for job in jobs:
         job.error = error
         job.fire()

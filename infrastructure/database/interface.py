@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from ebbstore.domain.errors import Conflict, StorageError, StoreCorrupt
 from ebbstore.infrastructure.database.keyring import Keyring
@@ -17,7 +17,9 @@ class Connection(Sql, Protocol):
 
     keyring: Keyring
     unwritten: Callable[[], None] | None  # writes the events that the log still holds in memory
-    writes: int  # how many writing statements have been given
+    writes: int  # how many writes have been given
+
+    def write_pending(self) -> None: ...
 
 
 Migrate: TypeAlias = Callable[[Connection, int], None]
@@ -45,10 +47,13 @@ class KeysRemain(StorageError):
 class Write:
     """An open write, and what the scheduler and the watcher must hear of once it has committed."""
 
-    def __init__(self, sql: Connection, now: datetime) -> None:
-        self.sql, self.now = sql, now
+    now: datetime
+
+    def __init__(self, sql: Connection) -> None:
+        self.sql = sql
         self.earliest: datetime | None = None  # the first deadline written
         self.touched: set[int] = set()  # the positions of entries, and tokens
+        self.tails: dict[int, Any] = {}  # by position, the streams that it may write to
         self.unstored: set[bytes] = set()  # fingerprints that are known to have no blob
         self.sound: set[bytes] = set()  # and those whose kept blob was just read back
         self.freed = False  # whether a hold ended, which may have made an old deadline due
@@ -74,6 +79,9 @@ class Database(ABC):
 
     settings: dict[str, str]
     """The settings table, once open."""
+
+    epoch = 0
+    """Grows when another connection has written, where a database can tell that for nothing."""
 
     @abstractmethod
     def open(self, migrate: Migrate, /) -> None:
@@ -108,7 +116,7 @@ class Database(ABC):
 
     @abstractmethod
     def changed(self) -> bool:
-        """A cheap hint that another process has committed since the last call."""
+        """A cheap hint that another store has committed since the last call."""
 
     def unwatch(self) -> None:  # noqa: B027
         """Nobody will call `changed` for a while."""

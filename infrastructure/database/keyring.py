@@ -12,11 +12,13 @@ from ebbstore.domain.errors import EbbstoreError, StoreCorrupt, WrongKey
 from ebbstore.infrastructure.caches import Caches
 from ebbstore.infrastructure.database import settings, tables
 from ebbstore.infrastructure.encryption import AESGCM, KEY_BYTES, decrypt, derive, encrypt, new_key
+from ebbstore.projections.bulk import Insert
 from ebbstore.projections.view import Sql, marks
 
 SALT = 0  # no conversation has this token
 ERASED = bytes(60)  # as long as a wrapped key
 _CIPHER_BYTES = 1500  # in memory
+_ADDED = Insert("INSERT INTO secrets VALUES {?, ?}")
 
 
 class Cipher(NamedTuple):
@@ -105,13 +107,13 @@ class Keyring:
             self.caches.ciphers.put((stream, wrapped), cipher, _CIPHER_BYTES)
         return cipher
 
-    def add(self, sql: Sql, token: int, wrapped_salt: bytes | None) -> Cipher:
-        """A new conversation's key, under the host key that the store has in this transaction."""
+    def add(self, sql: Sql, token: int, wrapped_salt: bytes | None) -> tuple[Cipher, bytes]:
+        """A new conversation's key, wrapped under the host key that the store has now."""
         key = new_key()
         wrapped = _wrap(self._unwrap(sql, SALT, wrapped_salt)[0], token, key)
-        sql.run("INSERT INTO secrets VALUES (?, ?)", (token, wrapped))
+        _ADDED.add(sql, (token, wrapped))
         self.caches.ciphers.put((token, wrapped), cipher := Cipher.of(key), _CIPHER_BYTES)
-        return cipher
+        return cipher, wrapped
 
     def rekey(self, sql: Sql, host_key: bytes | None) -> Iterable[int]:
         """Wrap every key anew. Yields how many rows each step did."""

@@ -1,7 +1,8 @@
 """Wakes whoever waits for something in the store to change: one loop, however many wait.
 
-A waiter names a subject and the state in which it last saw it. Commits are only hints to look
-again, and the stored state decides, so a lost notice can delay a waiter but never hang it.
+A waiter names a subject and the state in which it last saw it. This store's own commits tell it
+what changed. Others' are only hints to look again, and the stored state decides, so a lost notice
+can delay a waiter but never hang it.
 
 Each look takes the subjects that are likely to have changed. The idle ones are swept in between,
 in a bounded share of the time, so that they do not slow the others down.
@@ -12,7 +13,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.database.interface import Connection, Database
@@ -31,45 +32,88 @@ _IDLE = 1.0
 _BATCH = 500
 _LIVELY = 1.0  # seconds for which a subject that has changed is looked at each time
 _REST = 10  # times as long as a batch of a sweep took
+_RECENT = 4096
 EVERYTHING = 0  # the subject of a probe that any commit may concern
+WORK = -1  # and of one for submissions that have become runnable
+
+
+class Waiter(Signal):
+    """`hear` gets a commit that touched the subject, and gives the `news` to fire with.
+
+    It gives False if the waiter has no need to know, and None if only a look can tell.
+    """
+
+    __slots__ = ("hear", "news", "probe", "seen", "told")
+
+    def __init__(self, probe: Probe, seen: object, hear: Callable[[Any], object] | None) -> None:
+        super().__init__()
+        self.probe, self.seen, self.hear = probe, seen, hear
+        self.news: Any = None
+        self.told = 0  # the watcher's count of commits as of its news
 
 
 class Watcher:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._mutex = threading.RLock()  # a signal handler may fire a waiter's signal
-        self._waiting: dict[int, dict[Signal, tuple[Probe, object]]] = {}  # by subject
+        self._waiting: dict[int, set[Waiter]] = {}  # by subject
         self._hinted: set[int] = set()
         self._lively: dict[int, float] = {}  # until when
         self._unswept: list[int] = []
         self._owes_sweep = False
         self._swept = self._next_batch = self._paid_until = 0.0
+        self.commits = 0  # those of this store, and each time that another's were noticed
+        self._touched: dict[int, int] = {}  # by subject, the count at its last commit
+        self._forgotten = 0  # the count before which any subject may have been touched
         self.loop = Loop("watcher", self._step, self._failed)
 
-    def watch(self, probe: Probe, subject: int, seen: object) -> Signal:
-        """Fires once the subject's state is not `seen`. Fire it yourself to stop waiting."""
-        signal = Signal()
+    def watch(
+        self,
+        probe: Probe,
+        subject: int,
+        seen: object,
+        hear: Callable[[Any], object] | None = None,
+        since: int = -1,
+    ) -> Waiter:
+        """Fires once the subject's state is not `seen`. Fire it yourself to stop waiting.
+
+        `since` is the count of commits from before that state was read. It may spare a look.
+        """
+        waiter = Waiter(probe, seen, hear)
         with self._mutex:
-            self._waiting.setdefault(subject, {})[signal] = probe, seen
-            self._hinted.add(subject)
-        signal.then(partial(self._forget, subject, signal))
-        self.loop.wake()
+            is_idle = not self._waiting
+            self._waiting.setdefault(subject, set()).add(waiter)
+            if is_stale := since < self._touched.get(subject, 0) or since < self._forgotten:
+                self._hinted.add(subject)
+        waiter.then(partial(self._forget, subject, waiter))
+        if is_idle or is_stale or not self.loop.thread:
+            self.loop.wake()
         if self.loop.closed:
-            signal.fire()
-        return signal
+            waiter.fire()
+        return waiter
 
-    def hint(self, subjects: Iterable[int]) -> None:
-        """A commit has touched these entries and conversations."""
-        if self._waiting:
-            with self._mutex:
-                self._hinted.update([s for s in (EVERYTHING, *subjects) if s in self._waiting])
-            if self._hinted:
-                self.loop.wake()
-
-    def _forget(self, subject: int, signal: Signal) -> None:
+    def tell(self, subjects: set[int], commit: object) -> None:
+        """A commit of this store has touched these entries and conversations."""
         with self._mutex:
-            waiting = self._waiting.get(subject, {})
-            waiting.pop(signal, None)
+            count = self.commits = self.commits + 1
+            self._touched |= dict.fromkeys(subjects := subjects | {EVERYTHING}, count)
+            if len(self._touched) > _RECENT:
+                self._touched, self._forgotten = {}, count
+            told = [(s, waiter) for s in subjects for waiter in self._waiting.get(s, ())]
+        for subject, waiter in told:
+            if (news := waiter.hear(commit) if waiter.hear else None) is None:
+                with self._mutex:
+                    self._hinted.add(subject)
+            elif news is not False:
+                waiter.news, waiter.told = news, count
+                waiter.fire()
+        if told and self._hinted:
+            self.loop.wake()
+
+    def _forget(self, subject: int, waiter: Waiter) -> None:
+        with self._mutex:
+            waiting = self._waiting.get(subject, set())
+            waiting.discard(waiter)
             if not waiting:
                 self._waiting.pop(subject, None)
 
@@ -80,9 +124,12 @@ class Watcher:
         elif self._waiting:
             with self._mutex:
                 subjects, self._hinted = self._hinted, set()
-            if self._database.changed() or now - self._swept > _UNPROMPTED:
+            if changed := self._database.changed():
+                with self._mutex:
+                    self._forgotten = self.commits = self.commits + 1
+            if changed or now - self._swept > _UNPROMPTED:
                 self._lively = {s: until for s, until in self._lively.items() if until > now}
-                subjects.update((EVERYTHING, *self._lively))
+                subjects.update((EVERYTHING, WORK, *self._lively))
                 self._owes_sweep, self._swept = True, now
             if self._look(subjects):
                 self._pace()
@@ -125,10 +172,10 @@ class Watcher:
     def _look(self, subjects: Iterable[int]) -> bool:
         """False if nobody waits for any of them."""
         with self._mutex:
-            waiters = [(s, *w) for s in subjects for w in self._waiting.get(s, {}).items()]
+            waiters = [(s, waiter) for s in subjects for waiter in self._waiting.get(s, ())]
         wanted: defaultdict[Probe, set[int]] = defaultdict(set)
-        for subject, _, (probe, _) in waiters:
-            wanted[probe].add(subject)
+        for subject, waiter in waiters:
+            wanted[waiter.probe].add(subject)
 
         def read(sql: Connection) -> dict[Probe, dict[int, object]]:
             states: dict[Probe, dict[int, object]] = {probe: {} for probe in wanted}
@@ -138,8 +185,8 @@ class Watcher:
             return states
 
         states = self._database.read(read) if waiters else {}
-        for subject, signal, (probe, seen) in waiters:
-            if states[probe].get(subject) != seen:
+        for subject, waiter in waiters:
+            if states[waiter.probe].get(subject) != waiter.seen:
                 self._lively[subject] = time.monotonic() + _LIVELY
-                signal.fire()
+                waiter.fire()
         return bool(waiters)

@@ -10,6 +10,7 @@ import zstandard
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.infrastructure.database import tables
 from ebbstore.infrastructure.database.interface import Connection
+from ebbstore.projections.bulk import Insert
 from ebbstore.projections.view import Row, scalar
 
 GENESIS = bytes(32)
@@ -17,6 +18,11 @@ RUN = 26  # events in a row, so that two rows fill a page of SQLite's
 _TOKEN_BYTES = 5
 _WIDTH = _TOKEN_BYTES + 32
 LAST_ROW = "SELECT run, link, digests, written FROM events ORDER BY run DESC LIMIT 1"
+_RUNS = Insert(
+    "INSERT INTO events AS e VALUES {?, ?, ?, ?, ?} ON CONFLICT (run) DO UPDATE SET"
+    " link = excluded.link, digests = excluded.digests, written = excluded.written,"
+    " format1 = COALESCE(excluded.format1, e.format1)"
+)
 
 
 class Place(NamedTuple):
@@ -75,12 +81,8 @@ class End:
                 self._names.append(name)
             if self.position % RUN == 0 or self.position == last:
                 names = zstandard.compress(b"\n".join(self._names)) if name else None
-                sql.run(
-                    "INSERT INTO events AS e VALUES (?, ?, ?, ?, ?) ON CONFLICT (run) DO UPDATE SET"
-                    " link = excluded.link, digests = excluded.digests, written = excluded.written,"
-                    " format1 = COALESCE(excluded.format1, e.format1)",
-                    ((self.position - 1) // RUN, self.link, self._digests, names, self.written),
-                )
+                run = (self.position - 1) // RUN
+                _RUNS.add(sql, (run, self.link, self._digests, names, self.written), run)
 
 
 def end(sql: Connection) -> Place:

@@ -1,7 +1,7 @@
 """The end of the log, inside a transaction that may append to it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable
 from hashlib import sha256
 
 from ebbstore.domain.conversation_events import ConversationErased
@@ -10,9 +10,13 @@ from ebbstore.infrastructure.database import keyring
 from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.database.keyring import PUBLIC, SALT, Cipher, Keyring
 from ebbstore.infrastructure.eventlog import chain, pages
-from ebbstore.projections.view import marks
+from ebbstore.projections.view import Answer, Row
 
 _MOST_HELD = 2 * pages.PAGE_BYTES
+_END = (
+    f"SELECT e.*, {Keyring.wrapped_of(str(SALT))} FROM (SELECT 1) one"
+    f" LEFT JOIN ({chain.LAST_ROW}) e ON TRUE"
+)
 
 
 def digest(cipher: Cipher, position: int, event: bytes) -> bytes:
@@ -20,26 +24,32 @@ def digest(cipher: Cipher, position: int, event: bytes) -> bytes:
     return sha256(b"%b%d %b" % (cipher.salt, position, event)).digest()
 
 
+def ask_end(sql: Connection) -> Answer[Row]:
+    """The chain's last row, and the wrapped salt, which changes with the host's key."""
+    answer = sql.ask(_END)
+    return lambda: answer()[0]
+
+
 class Head:
     """Events wait here until the commit or a read, so that a conversation's share one page."""
 
-    def __init__(self, sql: Connection, tokens: Iterable[int] = ()) -> None:
-        """`tokens` are likely to be written to. On a server, each query is a round trip."""
-        wanted = [SALT, *tokens]
-        rows = sql.all(
-            f"SELECT 0, e.* FROM ({chain.LAST_ROW}) e UNION ALL"
-            f" SELECT 1, token, wrapped, NULL, NULL FROM secrets WHERE token IN ({marks(wanted)})",
-            wanted,
-        )
-        self._end = chain.End(next((row[1:] for row in rows if not row[0]), None))
-        self._wrapped = {token: wrapped for is_key, token, wrapped, *_ in rows if is_key}
-        self._sql, self.position = sql, self._end.position
+    def __init__(self, sql: Connection, end: Row, key_of: Callable[[int], bytes | None]) -> None:
+        """`key_of` gives a conversation's wrapped key."""
+        *last, self._wrapped_salt = end
+        self._end = chain.End(None if last[0] is None else tuple(last))
+        self._sql, self.position, self._key_of = sql, self._end.position, key_of
+        self.added: dict[int, bytes] = {}  # the wrapped keys of new conversations
         self._keyring: Keyring = sql.keyring
-        self._keyring.require_current(sql, self._wrapped.get(SALT))
+        self._keyring.require_current(sql, self._wrapped_salt)
         self._ciphers: dict[int, Cipher] = {}
         self._links: list[tuple[int, bytes, bytes | None]] = []
         self._pages: defaultdict[int, pages.Page] = defaultdict(dict)
         self._held = 0
+
+    @property
+    def link(self) -> bytes:
+        """Of the last event that was flushed."""
+        return bytes(self._end.link)
 
     def append(self, id: str, version: int, topic: str, token: int, content: bytes) -> int:
         cipher, event = self._cipher(token), f"{id} {version} {topic}\n".encode() + content
@@ -64,6 +74,7 @@ class Head:
         keyring.destroy(self._sql, token)
         pages.delete(self._sql, token)
         self._ciphers[token] = PUBLIC
+        self.added.pop(token, None)
 
     def flush(self) -> None:
         sql = self._sql
@@ -85,15 +96,15 @@ class Head:
         self._sql.writes += 1
         if self._held > _MOST_HELD:
             self.flush()
+            self._sql.write_pending()
 
     def _cipher(self, token: int) -> Cipher:
         if cipher := self._ciphers.get(token):
             return cipher
         sql = self._sql
         if token == self.position + 1:
-            cipher = self._keyring.add(sql, token, self._wrapped.get(SALT))
+            cipher, self.added[token] = self._keyring.add(sql, token, self._wrapped_salt)
         else:
-            wrapped = self._wrapped.get(token) or keyring.wrapped_keys(sql, [token]).get(token)
-            cipher = self._keyring.cipher(sql, token, wrapped)
+            cipher = self._keyring.cipher(sql, token, self._key_of(token))
         self._ciphers[token] = cipher
         return cipher

@@ -19,7 +19,7 @@ from ebbstore.infrastructure.eventlog import chain, mapper, pages
 from ebbstore.infrastructure.eventlog.chain import START, Chained, Place
 from ebbstore.infrastructure.eventlog.head import digest
 from ebbstore.projections import aggregates, timeline
-from ebbstore.projections.view import Query, Row
+from ebbstore.projections.view import Answer, Query, Row
 
 T = TypeVar("T")
 PAGE = 256
@@ -258,13 +258,21 @@ def events_in(sql: Connection, spans: Sequence[pages.Span]) -> pages.Page:
     return pages.events_in(_current(sql), spans)
 
 
-def pointed_at(sql: Connection, query: Query) -> pages.Pointed:
-    return pages.pointed_at(_current(sql), query)
-
-
 def joined(sql: Connection, query: Query, convert: Callable[[Row], T]) -> list[T]:
     """A view's rows, each followed by the id, version, topic and content of its events."""
-    rows, columns, first = pointed_at(sql, query)
+    return ask_joined(sql, query, convert)()
+
+
+def ask_joined(
+    sql: Connection, query: Query, convert: Callable[[Row], T], *, lazy: bool = True
+) -> Answer[list[T]]:
+    answer = pages.ask_pointed(_current(sql), query, lazy=lazy)
+    return lambda: _joined(*answer(), convert)
+
+
+def _joined(
+    rows: list[Row], columns: list[list[bytes | None]], first: int, convert: Callable[[Row], T]
+) -> list[T]:
     found = []
     for number, row in enumerate(rows):
         whole = row[:first]
@@ -275,11 +283,19 @@ def joined(sql: Connection, query: Query, convert: Callable[[Row], T]) -> list[T
     return found
 
 
-def _indexed(sql: Connection, query: Query) -> list[Logged]:
+def ask_indexed(sql: Connection, query: Query, *, lazy: bool = True) -> Answer[list[Logged]]:
     """The events that the index of aggregates points at, which must be those that it says."""
-    rows, (events,), pointer = pointed_at(sql, query)
+    answer = pages.ask_pointed(_current(sql), query, lazy=lazy)
+    return lambda: _as_indexed(*answer())
+
+
+def _indexed(sql: Connection, query: Query) -> list[Logged]:
+    return ask_indexed(sql, query)()
+
+
+def _as_indexed(rows: list[Row], columns: list[list[bytes | None]], pointer: int) -> list[Logged]:
     found = []
-    for row, event in zip(rows, events, strict=True):
+    for row, event in zip(rows, columns[0], strict=True):
         found.append(logged := _logged(row[pointer], event))
         if (aggregates.packed(logged.id), logged.version) != row[:pointer]:
             raise _bad_index(row[pointer])

@@ -17,7 +17,8 @@ from ebbstore.infrastructure.database import tables
 from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.database.keyring import ERASED, PUBLIC, Cipher, Keyring
 from ebbstore.infrastructure.encryption import NONCE_BYTES, UNDECRYPTABLE, encrypt
-from ebbstore.projections.view import Query, Row, marks, scalar, slices
+from ebbstore.projections.bulk import Insert
+from ebbstore.projections.view import Answer, Query, Row, marks, numbers, scalar, slices
 
 PAGE_BYTES = 128 * 1024  # before compression
 _SEPARATOR = b"\xff"  # never part of UTF-8
@@ -28,6 +29,7 @@ _ERASURE = re.compile(rf"\w+ 1 {re.escape(ConversationErased.TOPIC)}\n".encode()
 _EVENT_OVERHEAD = 120  # in memory
 # The names of the fields, so that a page of one event need not spell them. Part of the format.
 DICTIONARY = (files(__package__) / "dictionary.txt").read_bytes()
+_PAGES = Insert("INSERT INTO pages VALUES {?, ?, ?, ?, ?, ?}", most=128)
 
 Page: TypeAlias = dict[int, bytes]
 """Events by position, in order. Each is a line with its id, version and topic, and its content."""
@@ -61,7 +63,8 @@ class Header(NamedTuple):
 
 def _columns(page: str, *, lazy: bool = True) -> str:
     small = f"CASE WHEN length({page}.data) <= {_SMALL_BYTES} THEN {page}.data END"
-    return f"{page}.last_position, {page}.event_count, {page}.nonce, {small if lazy else 'data'}"
+    data = small if lazy else f"{page}.data"
+    return f"{page}.last_position, {page}.event_count, {page}.nonce, {data}"
 
 
 def _place(token: int, last: int, count: int) -> bytes:
@@ -94,7 +97,7 @@ def pack(cipher: Cipher, token: int, page: Page, *, thorough: bool = False) -> R
 
 def insert(sql: Connection, row: Row, page: Page | None = None) -> None:
     """With `page`, the next read of it needs no decrypting."""
-    sql.run("INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?)", row)
+    _PAGES.add(sql, row)
     if page:
         _remember(sql, row[1], row[4], page, row[3])
 
@@ -148,17 +151,21 @@ def _events(position: int, plain: bytes) -> Page:
 
 
 def _fetch(sql: Connection, headers: list[Row]) -> dict[Row, bytes]:
-    wanted = ",".join(["(CAST(? AS BIGINT), CAST(? AS BIGINT))"] * len(headers))
     query = (
-        f"SELECT token, last_position, data FROM (VALUES {wanted}) w CROSS JOIN pages"
+        f"SELECT token, last_position, data FROM {numbers(len(headers), 2)} CROSS JOIN pages"
         " WHERE token = w.column1 AND last_position = w.column2"
     )
     rows = sql.all(query, [number for header in headers for number in header[:2]])
     return {row[:2]: row[2] for row in rows}
 
 
-def pointed_at(sql: Connection, query: Query) -> Pointed:
-    rows, count = sql.all(_join(*query[:-1]), query.params), len(query.pointers)
+def ask_pointed(sql: Connection, query: Query, *, lazy: bool = True) -> Answer[Pointed]:
+    """Without `lazy` it takes no second round trip, but fetches a page for each row."""
+    answer = sql.ask(_join(*query[:-1], lazy), query.params)
+    return lambda: _pointed(sql, answer(), len(query.pointers))
+
+
+def _pointed(sql: Connection, rows: list[Row], count: int) -> Pointed:
     token = -2 - 4 * count  # the key follows, and then four columns for each pointer's page
     nonces = range(token + 4, 0, 4)
     # Most rows share their page with others, and its nonce alone tells it from the rest.
@@ -177,10 +184,12 @@ def pointed_at(sql: Connection, query: Query) -> Pointed:
 
 
 @lru_cache(maxsize=1024)
-def _join(columns: str, tables: str, token: str, pointers: tuple[str, ...], where: str) -> str:
+def _join(
+    columns: str, tables: str, token: str, pointers: tuple[str, ...], where: str, lazy: bool
+) -> str:
     columns = ", ".join([columns, *pointers, token, Keyring.wrapped_of(token)])
     for n, pointer in enumerate(pointers):
-        columns += f", {_columns(f'p{n}')}"
+        columns += f", {_columns(f'p{n}', lazy=lazy)}"
         tables += (
             f" LEFT JOIN pages p{n} ON p{n}.token = {token}"
             f" AND p{n}.last_position = {_holding(token, pointer)}"
@@ -213,10 +222,9 @@ def scan(sql: Connection, spans: Sequence[Span], *, lazy: bool = False) -> list[
 
 @lru_cache(maxsize=1024)
 def _scan(spans: int, lazy: bool) -> str:
-    wanted = ",".join([f"({', '.join(['CAST(? AS BIGINT)'] * 4)})"] * spans)
     end, covered = _holding("w.column1", "w.column3"), _holding("w.column1", "w.column4")
     return (
-        f"SELECT w.column1, {_columns('p', lazy=lazy)}, k.wrapped FROM (VALUES {wanted}) w"
+        f"SELECT w.column1, {_columns('p', lazy=lazy)}, k.wrapped FROM {numbers(spans, 4)}"
         " LEFT JOIN secrets k ON k.token = w.column1 CROSS JOIN pages p"
         " WHERE p.token = CASE WHEN k.wrapped = ? THEN -w.column1 ELSE w.column1 END"
         f" AND p.last_position BETWEEN w.column2 AND COALESCE({end}, {LARGEST})"

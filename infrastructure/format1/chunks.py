@@ -7,7 +7,7 @@ import xxhash
 
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.infrastructure.chunks import segments
-from ebbstore.infrastructure.database import tables
+from ebbstore.infrastructure.database import keyring, tables
 from ebbstore.infrastructure.database.interface import Connection
 
 _MASKED_BYTES = 2048
@@ -19,17 +19,17 @@ def carry_over(
     """`stream_at` gives a stream with its mask. Yields how many segments each step did."""
     for page in tables.pages(sql, "old_segments", ("stream", "next_seq"), 16):
         streams = {entry: stream_at(entry) for entry in {row[0] for row in page}}
-        keys = segments.for_writing(sql, list(streams))
+        keys = keyring.wrapped_keys(sql, [0, *[each[0].token for each in streams.values() if each]])
         for entry, next_seq, written_at, size, checksum, data in page:
             if found := streams[entry]:
                 stream, mask = found
                 seed, encrypted = (entry << 32 ^ next_seq) % 2**64, b""  # damage stays damage
                 if type(data) is bytes and xxhash.xxh3_64_digest(data, seed) == checksum:
-                    cipher = segments.cipher_of(sql, stream, keys[entry][-1])
+                    cipher = segments.cipher_of(sql, stream, keys.get(stream.token))
                     encrypted = segments.encrypt_segment(
                         cipher, next_seq, _unmask(mask, next_seq, data)
                     )
-                segments.insert(sql, [(entry, next_seq, written_at, size, encrypted)])
+                segments.ROWS.run(sql, [(entry, next_seq, written_at, size, encrypted)])
         yield len(page)
 
 

@@ -5,10 +5,10 @@ from hashlib import sha256
 
 from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.errors import StoreCorrupt
-from ebbstore.infrastructure.database import tables
+from ebbstore.infrastructure.database import keyring, tables
 from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import chain
-from ebbstore.infrastructure.eventlog.head import Head
+from ebbstore.infrastructure.eventlog.head import Head, ask_end
 from ebbstore.projections.view import scalar
 
 
@@ -23,7 +23,8 @@ def carry_over(sql: Connection) -> Iterator[tuple[int, int]]:
     """Yields how many events are done, and how many there are."""
     total = scalar(sql, "SELECT max(position) FROM old_events")
     for rows in tables.pages(sql, "old_events", ("position",), 40 * chain.RUN):
-        head = Head(sql, {row[4] for row in rows})
+        keys = keyring.wrapped_keys(sql, list({row[4] for row in rows}))
+        head = Head(sql, ask_end(sql)(), keys.get)
         for position, id, version, topic, token, blank, digest, _, content in rows:
             erased = bool(blank) or topic == ConversationErased.TOPIC
             if erased and token == position:

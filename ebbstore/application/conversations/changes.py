@@ -12,10 +12,11 @@ from ebbstore.domain.errors import NotFound
 from ebbstore.domain.submission import Fence
 from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit import described
+from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.database.interface import Connection
-from ebbstore.projections import aggregates, conversation_pages, queue, timeline
+from ebbstore.projections import conversation_pages, queue, timeline
 from ebbstore.projections.view import Query
 
 
@@ -41,7 +42,7 @@ def change(
     keep_idle: timedelta | None,
 ) -> None:
     """The command gets the time, and an id for its event."""
-    conversation = lineage.in_full(tx, name)
+    conversation = tx.conversation(name, details=True)
     existed, owner = bool(conversation.active_at), conversation.owner
     command(conversation, tx.now, new_id())
     lineage.save(tx, conversation, keep_idle)
@@ -67,6 +68,11 @@ def retain(tx: Transaction, name: str, keep: timedelta | None) -> None:
     tx.save(conversation)
 
 
+def to_show(name: str, ids: Sequence[object], fence: Fence | None = None) -> Needs:
+    named = [id for id in ids if isinstance(id, str) and checks.ID.fullmatch(id)]
+    return Needs([name], shown=named, submissions=[fence.entry] if fence else ())
+
+
 def show(
     tx: Transaction, name: str, ids: Sequence[str], fence: Fence | None = None, *, visible: bool
 ) -> None:
@@ -80,7 +86,7 @@ def show_as(
     conversation = tx.conversation(name)
     conversation.require_writable()
     wanted = [checks.record_id(id, "entry") for id in ids]
-    found = aggregates.shown(tx.sql, wanted)
+    found = tx.repository.shown(wanted)
     entries = {}
     for id in wanted:
         first, shown = found.get(id, (None, False))

@@ -50,10 +50,10 @@ def fork(
     progress: Progress,
 ) -> None:
     """One transaction, so that the target appears whole or not at all."""
-    sql, source = tx.sql, lineage.in_full(tx, name)
+    sql, source = tx.sql, tx.conversation(name, details=True)
     if before:
         submissions.release_due(tx, source.token)  # as a rewind does
-    target = lineage.in_full(tx, to)
+    target = tx.conversation(to, details=True)
     source.fork(tx.now, new_id(), target, sources)
     lineage.inherit_owner(tx, source, target)
     later, turn = turns.from_turn(tx, source, before) if before else ({}, None)

@@ -16,11 +16,6 @@ def existing(sql: Connection, name: str) -> Conversation | None:
     return found[0].conversation if found else None
 
 
-def in_full(tx: Transaction, name: str) -> Conversation:
-    """To write to, with its details and holds."""
-    return existing(tx.sql, name) or tx.conversation(name)
-
-
 def save(
     tx: Transaction,
     conversation: Conversation,
@@ -58,8 +53,9 @@ def spawn(tx: Transaction, parent: str, into: Conversation, keep_idle: timedelta
     """A conversation whose first entry is a child becomes its parent's owner's too."""
     if into.active_at and timeline.has_entries(tx.sql, into.token):
         return
-    source = in_full(tx, tx.repository.entry(parent, "submission").origin.conversation)
-    source.spawn(tx.now, new_id(), child := in_full(tx, into.id))
+    name = tx.repository.entry(parent, "submission").origin.conversation
+    source = tx.conversation(name, details=True)
+    source.spawn(tx.now, new_id(), child := tx.conversation(into.id, details=True))
     inherit_owner(tx, source, child)
     save(tx, child, keep_idle, source)
 

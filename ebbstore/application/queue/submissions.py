@@ -12,13 +12,16 @@ from ebbstore.domain.errors import AttemptErased, NotFound, StoreCorrupt
 from ebbstore.domain.records import SubmissionState as State
 from ebbstore.domain.submission import MAX_JOINED, Fence, Submission
 from ebbstore.domain.submission_events import SubmissionSpawned
+from ebbstore.infrastructure.commit.needs import Line, Needs
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.projections import queue, steps
+from ebbstore.projections.view import slices
 
 Change = Callable[[Transaction, Submission], None]
 _PAGE = 100
+_NEIGHBOURS = 16
 
 
 class Claim(NamedTuple):
@@ -36,7 +39,7 @@ def owned(tx: Transaction, fence: Fence) -> Submission:
 
 
 def owned_in(repository: Repository, fence: Fence) -> Submission:
-    submission = repository.submission(fence.entry, fence.admitted)
+    submission = repository.submission(fence.entry)
     if submission is None:
         id = fence.admitted.originator_id
         raise AttemptErased(f"Submission {id} was erased. Stop working on it.")
@@ -56,7 +59,25 @@ def save(tx: Transaction, submission: Submission) -> None:
             submission.share_outcome(tx.now, joined)
             tx.save(*joined)
         for settled in (submission, *joined):
-            wake(tx, tx.repository.waiters(settled))
+            for waiter in tx.repository.waiters(settled):
+                if not (
+                    waiter.is_joint and any_unsettled(tx.repository, waiter.awaited, settled.id)
+                ):
+                    wake(tx, [waiter.origin.entry])
+
+
+def any_unsettled(repository: Repository, ids: list[str], after: str) -> bool:
+    """Children mostly end in order, so it looks first at those that follow the one that has."""
+    start = ids.index(after)
+    for some in slices(ids[start:] + ids[:start], _NEIGHBOURS):
+        repository.fetch(Needs(named=some))
+        for id in some:
+            try:
+                if not repository.entry(id, "submission").settled:
+                    return True
+            except NotFound:  # it was erased, and the handler must hear of that
+                return False
+    return False
 
 
 def wake(tx: Transaction, positions: list[int]) -> None:
@@ -75,7 +96,7 @@ def release_all_due(tx: Transaction) -> list[StoreCorrupt]:
 
 def release_due(tx: Transaction, token: int) -> None:
     """Before a line grows or is taken in, the delayed whose time has come get their places."""
-    if token not in tx.released:
+    if token not in tx.released and tx.repository.has_due(tx.now):
         tx.released.add(token)
         _release_due(tx, tx.repository.submissions(queue.due_to_enter(token, tx.now)))
 
@@ -89,28 +110,41 @@ def _release_due(tx: Transaction, due: list[Submission]) -> None:
 def has_work(sql: Connection, queues: tuple[str, ...], now: datetime) -> bool:
     """Whether a claim would find something to do."""
     repository = Repository(sql)
-    found = repository.runnable(queues, now, quiet=True)
-    return bool(found or (repository.has_due and repository.due(now, _PAGE)[0]))
+    found = repository.runnable(queues, quiet=True)
+    return bool(found or (repository.has_due(now) and repository.due(now, _PAGE)[0]))
+
+
+def to_claim(queues: tuple[str, ...], most: int = 1) -> Needs:
+    return Needs(claims=[(queues, most)], alarm=[True])
+
+
+def to_end(run: Submission, joined: int = 0) -> Needs:
+    """What it takes to end its attempt, with all that follows from that."""
+    made = run.origin
+    line = Line(made.conversation, made.token, joined + 2)  # itself, and the one that is next
+    streams = [run.stream_id] if run.stream_id else ()
+    return Needs(submissions=[made.entry], waiters=[made.entry], lines=[line], streams=streams)
+
+
+def to_join(run: Submission) -> Needs:
+    line = Line(run.origin.conversation, run.origin.token, MAX_JOINED + 1)
+    return Needs(submissions=[run.origin.entry], lines=[line], alarm=[True])
 
 
 def claim(tx: Transaction, owner: str, lease: timedelta, queues: tuple[str, ...]) -> Claim | bool:
     """The claim, or else whether this did so much else that it should be called again."""
+    if None not in tx.released and tx.repository.has_due(tx.now):
+        tx.released.add(None)
+        release_all_due(tx)
     for _ in range(_PAGE):
-        found = tx.repository.runnable(queues, tx.now)
-        if tx.repository.has_due and None not in tx.released:
-            tx.released.add(None)
-            release_all_due(tx)
-            tx.repository.forget_runnable()
-            continue
-        if not found:
-            return tx.repository.has_due and bool(tx.repository.due(tx.now, _PAGE)[0])
+        if not (found := tx.repository.runnable(queues)):
+            return tx.repository.has_due(tx.now) and bool(tx.repository.due(tx.now, _PAGE)[0])
         submission, *joined = found
         resumed = submission.is_resuming
         claimed = submission.claim(tx.now, owner, lease)
         save(tx, submission)
         if claimed:
             return Claim(submission, joined, resumed)
-        tx.repository.forget_runnable()  # the one behind it may be older than those
     return True
 
 
@@ -128,7 +162,7 @@ def change(
     tx: Transaction,
     fence: Fence,
     command: Change,
-    first: Callable[[Transaction], None] | None = None,
+    first: Callable[[Transaction], object] | None = None,
 ) -> Submission:
     """Run a command for an attempt. `first` is a write that also depends on its ownership."""
     submission = owned(tx, fence)
@@ -146,8 +180,7 @@ def release(tx: Transaction, fence: Fence, resumed: bool) -> None:
 def join(tx: Transaction, fence: Fence) -> Claim:
     host = owned(tx, fence)
     release_due(tx, host.origin.token)
-    behind = tx.repository.submissions(queue.line(host.origin.token, host.place, MAX_JOINED))
-    joined = host.take_in(tx.now, behind)
+    joined = host.take_in(tx.now, tx.repository.behind(host, MAX_JOINED))
     if any(each.pending_events for each in joined):
         tx.conversation(host.origin.conversation).require_writable()
     tx.save(*joined)

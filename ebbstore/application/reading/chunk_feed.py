@@ -1,6 +1,7 @@
 """A stream's chunks, stored and then live."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 
 from ebbstore.application.reading import records
@@ -12,6 +13,7 @@ from ebbstore.domain.records import Chunk, Stream, StreamBroken, StreamState
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.repository import Repository
+from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.database.interface import Connection
 
 
@@ -25,6 +27,7 @@ class ChunkFeed(Feed[Chunk]):
         self._started: StreamStarted | None = None
         self._stop: int | None = None  # the seq at which to end, once it is known
         self._idle: segments.Extent | None = None  # the state in which it caught up
+        self._since = 0  # the watcher's count of commits, as of that
         self._broken = False
 
     async def open(self) -> StreamStarted:
@@ -42,17 +45,21 @@ class ChunkFeed(Feed[Chunk]):
         return self._started
 
     async def next_page(self) -> Iterator[Chunk] | None:
-        runtime, engine = self._runtime, self._runtime.engine
+        runtime, watcher = self._runtime, self._runtime.transactions.watcher
         started = self._started or await self.open()
         while self._stop is None or self._seq < self._stop:
+            first, page = self._seq, None
             if self._idle:
-                await runtime.wait(
-                    runtime.transactions.watcher.watch(segments.extents, started.entry, self._idle)
+                watched = segments.extents, started.entry, self._idle
+                waiter = watcher.watch(*watched, partial(_hear, started, first), self._since)
+                await runtime.wait(waiter)
+                page, self._since = waiter.news, waiter.told
+            if not page:
+                self._since, now = watcher.commits, runtime.engine.now()
+                page = await runtime.read(
+                    partial(chunk_pages.page, started=started, seq=first, now=now)
                 )
-            first = self._seq
-            chunks, (state, stored) = await runtime.read(
-                lambda sql: chunk_pages.page(sql, started, first, engine.now())  # noqa: B023
-            )
+            chunks, (state, stored) = page
             if self._stop is not None:
                 if not chunks:  # a damaged index counted more at the start than it does now
                     raise segments.missing(started, first)
@@ -67,3 +74,11 @@ class ChunkFeed(Feed[Chunk]):
             ended = await runtime.read(lambda sql: Repository(sql).find(self._id))
             raise StreamBroken(ended.record()) if ended else started.refusal(None)
         return None
+
+
+def _hear(started: StreamStarted, seq: int, tx: Transaction) -> chunk_pages.ChunkPage | None:
+    """What a commit has added, if a follower who is at `seq` lacks nothing else."""
+    tail: segments.Tail | None = tx.tails.get(started.entry)
+    if tail and tail.stored - len(tail.added) == seq:
+        return chunk_pages.ChunkPage(tail.added.copy(), segments.Extent(tail.state, tail.stored))
+    return None

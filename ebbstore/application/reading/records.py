@@ -1,14 +1,25 @@
 """The records of submissions and streams, with what their aggregates do not hold."""
 
+from ebbstore.application.runtime import Runtime
 from ebbstore.application.streams import chunk_pages
-from ebbstore.domain import records
+from ebbstore.domain import checks, records
 from ebbstore.domain.stream import Stream
 from ebbstore.domain.submission import Submission
 from ebbstore.domain.submission_events import SubmissionRequeued
 from ebbstore.infrastructure.chunks import segments
+from ebbstore.infrastructure.commit.needs import Needs
+from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.projections.view import slices
+
+
+async def submission(runtime: Runtime, id: object) -> tuple[Submission, records.Submission]:
+    def load(repository: Repository) -> tuple[Submission, records.Submission]:
+        found = repository.entry(id, "submission")
+        return found, of_submissions(repository.sql, [found])[0]
+
+    return await runtime.load(load, Needs(named=[checks.record_id(id, "submission")]))
 
 
 def of_submissions(sql: Connection, submissions: list[Submission]) -> list[records.Submission]:
@@ -27,9 +38,9 @@ def of_streams(sql: Connection, streams: list[Stream]) -> list[records.Stream]:
     found = {each.origin.entry: each.record() for each in streams}
     for some in slices([each.origin.entry for each in streams if not each.settled]):
         viewed = segments.extents(sql, some)
-        for entry, last in segments.lasts(sql, some).items():
+        for entry, stored in segments.counts(sql, some).items():
             # A damaged index that hides a stream's end would make it pass for a live one.
             if entry not in viewed or viewed[entry].state != found[entry].state:
                 raise chunk_pages.damaged_view(found[entry].id)
-            found[entry] = records.amend(found[entry], chunk_count=last.stored)
+            found[entry] = records.amend(found[entry], chunk_count=stored)
     return list(found.values())

@@ -7,7 +7,7 @@ from ebbstore.application.conversations import changes
 from ebbstore.application.queue import submissions
 from ebbstore.application.writing import entries
 from ebbstore.application.writing.entries import Draft
-from ebbstore.domain import records, runs
+from ebbstore.domain import runs
 from ebbstore.domain.entry import AnyEntry, Mark
 from ebbstore.domain.errors import Conflict, NotFound
 from ebbstore.domain.event import Event
@@ -16,10 +16,9 @@ from ebbstore.domain.policies import Limits
 from ebbstore.domain.records import Wait, amend
 from ebbstore.domain.submission import Fence, Submission
 from ebbstore.domain.submission_events import SubmissionSpawned, SubmissionWaitElapsed
+from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
-from ebbstore.infrastructure.database.interface import Connection
-from ebbstore.projections import queue
 
 Answer: TypeAlias = OutputRecorded | SubmissionWaitElapsed | Submission
 
@@ -45,20 +44,42 @@ def _signalled(repository: Repository, run: Submission, name: str) -> Event | No
     return next(filter(None, brought), own)
 
 
-def step_result(sql: Connection, fence: Fence, name: str, is_new: bool) -> OutputRecorded | None:
+def to_read(fence: Fence, *names: tuple[str, str]) -> Needs:
+    """The run, and what it has recorded under these kinds and names."""
+    token, id = fence.admitted.token, fence.admitted.originator_id
+    return Needs(submissions=[fence.entry], marks=[(token, Mark(id, *each)) for each in names])
+
+
+def to_step(fence: Fence, name: str, is_new: bool) -> Needs:
+    marks = () if is_new else to_read(fence, ("step", name)).marks
+    return Needs(statuses=[fence.entry], marks=marks)
+
+
+def to_wait(fence: Fence, *waits: Wait) -> Needs:
+    needs = to_read(fence, *[(w.kind, w.name) for w in waits if w.kind != "submission"])
+    return needs._replace(named=[wait.name for wait in waits if wait.kind == "submission"])
+
+
+def to_signal(target: Submission, name: str) -> Needs:
+    return to_read(target.fence, ("signal", name))
+
+
+def to_spawn(fence: Fence, name: str, conversation: str) -> Needs:
+    both = [fence.admitted.conversation, conversation]
+    return to_read(fence, ("child", name))._replace(details=both)
+
+
+def step_result(
+    repository: Repository, fence: Fence, name: str, is_new: bool
+) -> OutputRecorded | None:
     """An attempt that has lost its submission learns of it here, before it has any effect.
 
     `is_new` says that nothing can have been recorded under the name.
     """
-    token, mark = fence.admitted.token, Mark(fence.admitted.originator_id, "step", name)
-    # A replay finds its step and checks its fence in one query.
-    if recorded := None if is_new else Repository(sql).marked(token, mark, fence.claimed):
-        return runs.step_result(recorded)
-    progress = queue.statuses(sql, [fence.entry]).get(fence.entry)
-    if not progress or progress[:2] != ("running", fence.claimed):
-        submissions.owned_in(Repository(sql), fence)
-        return runs.step_result(Repository(sql).marked(token, mark))
-    return None
+    status = repository.status(fence.entry)
+    if not status or (status.state, status.claimed) != ("running", fence.claimed):
+        submissions.owned_in(repository, fence)
+    return None if is_new else runs.step_result(_recorded(repository, fence, "step", name))
 
 
 def start_step(tx: Transaction, fence: Fence, name: str) -> None:
@@ -99,10 +120,12 @@ def signal(tx: Transaction, draft: Draft, limits: Limits) -> AnyEntry:
     return draft.entry
 
 
-def answer(sql: Connection, fence: Fence, wait: Wait) -> Answer | Wait:
+def answer(repository: Repository, fence: Fence, wait: Wait) -> Answer | Wait:
     """What is recorded for a wait, or else the wait as it first began."""
-    owned = submissions.owned_in(repository := Repository(sql), fence)
-    return _answer(repository, owned, wait)
+    found = _answer(repository, submissions.owned_in(repository, fence), wait)
+    if isinstance(found, Wait) and wait.kind == "submission":
+        _require_no_deadlock(repository, fence, wait.name)
+    return found
 
 
 def _answer(repository: Repository, run: Submission, wait: Wait) -> Answer | Wait:
@@ -137,49 +160,35 @@ def elapse(tx: Transaction, fence: Fence, wait: Wait) -> Answer | Wait:
     return _answer(tx.repository, owned, wait)
 
 
-def require_no_deadlock(sql: Connection, fence: Fence, id: str) -> None:
-    """A waiting submission holds back its line, so nothing behind it could ever settle."""
-    repository, awaited, seen = Repository(sql), [id], set()
-    while awaited:
+def _require_no_deadlock(repository: Repository, fence: Fence, id: str) -> None:
+    def at_the_head(id: str) -> tuple[int, list[str]] | None:
         try:
-            other: Submission = repository.entry(awaited.pop(), "submission")
+            other: Submission = repository.entry(id, "submission")
         except NotFound:
-            continue
-        if other.origin.token == fence.admitted.token:
-            raise Conflict(
-                f"Waiting for submission {id} would never end, since it needs work that is behind "
-                "this one in its conversation. Give a sub-agent a conversation of its own."
-            )
-        if other.origin.token not in seen:
-            seen.add(other.origin.token)
-            for first in repository.submissions(queue.line(other.origin.token, 0, 1)):
-                awaited += [wait.name for wait in first.waits if wait.kind == "submission"]
+            return None
+        return other.origin.token, repository.first_in_line(other).awaited
+
+    runs.require_no_deadlock(fence.admitted.token, id, at_the_head)
 
 
-def suspend(tx: Transaction, owned: Submission, waits: tuple[Wait, ...]) -> None:
+def suspend(tx: Transaction, owned: Submission, waits: tuple[Wait, ...], joint: bool) -> None:
     """An answer that came since the handler looked wakes it at once."""
-    is_answered = any(_is_over(tx, owned, wait) for wait in waits)
-    owned.suspend(tx.now, waits)
+    own = [wait for wait in waits if not (joint and wait.kind == "submission")]
+    together = [wait for wait in waits if joint and wait.kind == "submission"]
+    try:
+        over = [_is_over(tx, owned, wait) for wait in together]
+        is_answered = (any(over) and all(over)) or any(_is_over(tx, owned, wait) for wait in own)
+    except (NotFound, Conflict):
+        is_answered = True  # the handler looks again for itself, and so meets the error
+    owned.suspend(tx.now, waits, joint)
     if is_answered:
         owned.wake(tx.now)
 
 
 def _is_over(tx: Transaction, owned: Submission, wait: Wait) -> bool:
-    """The handler looks again for itself, and so meets the error if there is one."""
-    try:
-        if not isinstance(_answer(tx.repository, owned, wait), Wait):
-            return True
-        if wait.kind == "submission":
-            require_no_deadlock(tx.sql, owned.fence, wait.name)
-    except (NotFound, Conflict):
+    if not isinstance(answer(tx.repository, owned.fence, wait), Wait):
         return True
     return wait.until is not None and wait.until <= tx.now
-
-
-def child(sql: Connection, fence: Fence, name: str) -> records.Submission | None:
-    submissions.owned_in(repository := Repository(sql), fence)
-    found = _child(repository, fence, name)
-    return found.record() if found else None
 
 
 def _child(repository: Repository, fence: Fence, name: str) -> Submission | None:

@@ -23,7 +23,7 @@ from ebbstore.domain.errors import LeaseLost, LimitExceeded
 from ebbstore.domain.records import Submission, Wait
 from ebbstore.domain.refs import Meta
 from ebbstore.domain.text import error_text
-from ebbstore.infrastructure.commit.repository import NOTHING, Needs
+from ebbstore.infrastructure.commit.needs import NOTHING, Needs, together
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.telemetry.traces import AttemptSpan
 
@@ -55,7 +55,8 @@ class Execution:
         self._has_waited = False  # since its last stream began
 
     async def join(self) -> list[Submission]:
-        host, joined, _ = await self.runtime.write(partial(submissions.join, fence=self.fence))
+        join, needs = partial(submissions.join, fence=self.fence), submissions.to_join(self.state)
+        host, joined, _ = await self.runtime.write(join, None, needs)
         new = joined[len(self.joined) :]  # includes any taken in by a call that was cancelled
         self._learn(host)
         self.joined = [each.record() for each in joined]
@@ -75,7 +76,7 @@ class Execution:
                     tx.now, text, trace and commands.add_hidden(tx, trace, limits).origin.ref
                 )
 
-            await self._end_in(work, fail, error=text)
+            await self._end_in(work, fail, error=text, also=trace.needs if trace else NOTHING)
         self.span.error_type = "_OTHER" if isinstance(error, str) else type(error).__name__
         self.span.end("failed")
 
@@ -91,11 +92,12 @@ class Execution:
         self._has_waited = True
         return answer
 
-    async def _suspend(self, waits: tuple[Wait, ...]) -> None:
+    async def _suspend(self, waits: tuple[Wait, ...], joint: bool) -> None:
         if self.ended:
             raise LeaseLost(f"Attempt {self.number} has ended, and cannot wait.")
         async with Unit(self.runtime) as work:
-            await self._end_in(work, partial(commands.suspend, waits=waits))
+            suspend = partial(commands.suspend, waits=waits, joint=joint)
+            await self._end_in(work, suspend, also=commands.to_wait(self.fence, *waits))
         self.span.end("waiting")
 
     def _must_stop(self) -> bool:
@@ -128,7 +130,8 @@ class Execution:
     async def show(self, ids: tuple[str, ...], *, visible: bool) -> None:
         name, fence = self.submission.conversation, self.fence
         async with unit(self.runtime) as work:
-            await work.run(lambda tx: changes.show(tx, name, ids, fence, visible=visible))
+            show = partial(changes.show, name=name, ids=ids, fence=fence, visible=visible)
+            await work.run(show, changes.to_show(name, ids, fence))
 
     def renewal(self, tx: Transaction) -> submission.Submission:
         return submissions.change(
@@ -154,16 +157,22 @@ class Execution:
         change: submissions.Change,
         error: str | None = None,
         interrupt: bool = False,
+        also: Needs = NOTHING,
     ) -> None:
         work.undo.append(partial(setattr, self, "ended", self.ended))
         self.ended = True
         writer, then = self._writer, self.then
-        end_stream = await writer._follow_attempt(work, error, interrupt) if writer else None
+        end_stream, own = (
+            await writer._follow_attempt(work, error, interrupt) if writer else (None, NOTHING)
+        )
 
         def end(tx: Transaction) -> None:
             submissions.change(tx, self.fence, change, end_stream)
             if then:
                 then.command(tx)
 
-        needs = (then.needs if then else NOTHING)._replace(submission=self.fence.entry)
+        ending = submissions.to_end(self.state, len(self.joined))
+        needs = together(
+            [n for n in (ending, own, also, then and then.needs) if n and n is not NOTHING]
+        )
         await (self.runtime.write(end, then.undo, needs) if then else work.run(end, needs))

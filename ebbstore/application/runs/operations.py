@@ -5,6 +5,7 @@ waits beside each other are all noted. Their answers are given in the order in w
 with the time between them that a worker would have had if it had never been late.
 """
 
+import asyncio
 import threading
 import time
 from bisect import insort
@@ -23,6 +24,7 @@ from ebbstore.domain.records import Wait
 from ebbstore.infrastructure.threads.signal import Signal
 
 _LOOK = 1.0  # seconds between looks at the deadline, while a step holds a suspension up
+_GATHERING = "gather.", "TaskGroup."
 _FAILED = "The handler has failed, so its attempt starts no more steps or waits."
 
 
@@ -30,6 +32,7 @@ _FAILED = "The handler has failed, so its attempt starts no more steps or waits.
 class _Operation:
     once: bool
     ended_before: int = 0  # how many operations had ended when it began
+    caller: object = None
     number: int = field(default_factory=count().__next__)
 
 
@@ -49,7 +52,7 @@ class Operations:
     def __init__(
         self,
         runtime: Runtime,
-        suspend: Callable[[tuple[Wait, ...]], Awaitable[None]],
+        suspend: Callable[[tuple[Wait, ...], bool], Awaitable[None]],
         must_stop: Callable[[], bool],
     ) -> None:
         self.is_suspended = False
@@ -71,7 +74,7 @@ class Operations:
         self, kind: str, name: str | None, once: bool = False
     ) -> AsyncIterator[_Operation]:
         """A name is free again if its operation raises, so that a loop can try it once more."""
-        operation, caller = _Operation(once), self._runtime.caller()
+        operation = _Operation(once, caller=(caller := self._runtime.caller()))
         while changed := self._begin(operation, kind, name):
             await self._runtime.wait(changed)
         around = _around.get()
@@ -222,7 +225,9 @@ class Operations:
     async def _record_suspension(self) -> None:
         try:
             in_order = sorted(self._blocked.copy(), key=lambda blocked: blocked[1][-1].number)
-            await self._suspend(tuple(dict.fromkeys(wait for wait, _ in in_order)))
+            gatherers = {_gatherer(ops[-1].caller) for w, ops in in_order if w.kind == "submission"}
+            joint = len(gatherers) == 1 and None not in gatherers
+            await self._suspend(tuple(dict.fromkeys(wait for wait, _ in in_order)), joint)
             self.is_suspended = True
         finally:
             self._is_suspending = False
@@ -232,6 +237,23 @@ class Operations:
         with self._mutex:
             changed, self._changed = self._changed, Signal()
         changed.fire()
+
+
+def _gatherer(caller: object) -> object:
+    """The `gather` or task group that alone awaits a task which is nothing but one wait.
+
+    Nothing can come of that wait until the others there are over too. asyncio has no public way to
+    tell, and if this finds none, the run is only resumed more often.
+    """
+    if isinstance(caller, asyncio.Task) and _name(caller.get_coro()) == "AsyncAttempt.wait_settled":
+        match getattr(caller, "_callbacks", None):
+            case [(callback, _)] if _name(callback).startswith(_GATHERING):
+                return callback
+    return None
+
+
+def _name(of: object) -> str:
+    return getattr(of, "__qualname__", "")
 
 
 def _suspended() -> Suspended:

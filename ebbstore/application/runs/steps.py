@@ -3,30 +3,26 @@
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from ebbstore.application.runs import commands
 from ebbstore.application.runs.operations import Operations
+from ebbstore.application.runs.recorded import Recorded
 from ebbstore.application.runtime import Runtime
-from ebbstore.application.values.reading import Owned, with_small_parts
 from ebbstore.application.writing import drafts
 from ebbstore.application.writing.units import Unit
+from ebbstore.domain import records
 from ebbstore.domain.errors import StorageError
 from ebbstore.domain.output import OutputRecorded
 from ebbstore.domain.records import Wait
-from ebbstore.domain.refs import ValueExpired, deserialise, is_file, is_inline, or_scalar
+from ebbstore.domain.refs import deserialise, is_file, is_inline, or_scalar
 from ebbstore.domain.submission import Fence
+from ebbstore.domain.submission_events import SubmissionSpawned, SubmissionWaitElapsed
 from ebbstore.domain.text import to_bytes
-from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.telemetry import traces
 from ebbstore.infrastructure.threads.signal import Signal
 
 _TRIES, _PAUSE = 20, 0.5
-
-
-class _Replayed(NamedTuple):
-    event: OutputRecorded
-    owned: Owned
 
 
 class Steps:
@@ -37,6 +33,7 @@ class Steps:
     ) -> None:
         self._span, self._tried = span, set[str]()
         self._runtime, self._fence, self._operations = runtime, fence, operations
+        self._recorded = Recorded(runtime, fence)
 
     async def step(
         self,
@@ -62,14 +59,17 @@ class Steps:
         async with self._operations.running("step", name, once) as operation:
             again = name in self._tried
             self._tried.add(name)
-            is_new = fence.is_first and not again
-            found = await runtime.read(partial(self._replayed, name=name, is_new=is_new))
+            if not isinstance(found := await self._recorded.event("step", name), OutputRecorded):
+                is_new = fence.is_first and not again
+                look = partial(commands.step_result, fence=fence, name=name, is_new=is_new)
+                found = await runtime.load(look, commands.to_step(fence, name, is_new))
             span.set_attribute("ebbstore.step.replayed", found is not None)
             if found:
-                return await self._value(found.event, found.owned.value)
+                return await self.value(found)
             self._operations.work(operation)
             if once:
-                await runtime.write(partial(commands.start_step, fence=fence, name=name))
+                start = partial(commands.start_step, fence=fence, name=name)
+                await runtime.write(start, None, commands.to_read(fence))
             result = await runtime.outcome(function())
             recorded = await runtime.to_the_end(self._record(name, result, keep, hidden, again))
         is_exact = type(result) in (str, bytes) and not again
@@ -77,43 +77,43 @@ class Steps:
 
     async def wait(self, wait: Wait) -> commands.Answer:
         runtime, fence = self._runtime, self._fence
-
-        def look(sql: Connection) -> commands.Answer | Wait:
-            answer = commands.answer(sql, fence, wait)
-            if isinstance(answer, Wait) and wait.kind == "submission":
-                commands.require_no_deadlock(sql, fence, wait.name)
-            return answer
-
         self._operations.require_waitable()
         name = None if wait.kind == "submission" else wait.name
         async with self._operations.running(wait.kind, name) as operation:
-            answer = await runtime.read(look)
+            needs, look = (
+                commands.to_wait(fence, wait),
+                partial(commands.answer, fence=fence, wait=wait),
+            )
+            answer: commands.Answer | Wait | None = await self._answered(wait)
+            if answer is None:
+                answer = await runtime.load(look, needs)
             if isinstance(answer, Wait) and answer.until and answer.until <= runtime.engine.now():
-                answer = await runtime.write(partial(commands.elapse, fence=fence, wait=answer))
+                elapse = partial(commands.elapse, fence=fence, wait=answer)
+                answer = await runtime.write(elapse, None, needs)
             if isinstance(answer, Wait):
                 await self._operations.suspend(answer)
             await self._operations.take_turn(operation, commands.arrival(answer))
             return answer
 
-    def _replayed(self, sql: Connection, name: str, is_new: bool) -> _Replayed | None:
-        if (event := commands.step_result(sql, self._fence, name, is_new)) is None:
-            return None
-        values = self._runtime.engine.values
-        (owned,) = with_small_parts(sql, [values.owned(event, 0)])
-        for ref in values.expired(sql, [owned]):
-            raise ValueExpired(ref)
-        return _Replayed(event, owned)
+    async def _answered(self, wait: Wait) -> commands.Answer | None:
+        if wait.kind == "submission":
+            child = await self._recorded.child(wait.name)
+            return child if child and child.settled else None
+        event = await self._recorded.event(wait.kind, wait.name)
+        return event if isinstance(event, OutputRecorded | SubmissionWaitElapsed) else None
+
+    async def spawned(self, name: str) -> records.Submission | None:
+        """The child that an earlier claim admitted under this name, unless it was erased."""
+        event = await self._recorded.event("child", name)
+        child = isinstance(event, SubmissionSpawned) and await self._recorded.child(event.child)
+        return child.record() if child else None
 
     async def value(self, event: OutputRecorded) -> Any:
-        resolve = self._runtime.engine.values.resolve
-        return await self._value(event, lambda: resolve(event.ref, load=True).value())
-
-    async def _value(self, event: OutputRecorded, read: Callable[[], object]) -> Any:
         ref = event.ref
         if is_inline(ref.kind, ref.size):
             return deserialise(ref.kind, to_bytes(event.exact or ref.preview))
         async with self._operations.running("value", None):
-            return await self._runtime.call(read)
+            return await self._runtime.call(partial(self._recorded.read, event))
 
     async def _record(
         self, name: str, result: object, keep: timedelta | None, hidden: bool, again: bool

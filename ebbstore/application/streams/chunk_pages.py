@@ -1,6 +1,6 @@
 """Reading streams' chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
@@ -78,18 +78,27 @@ def require_chunks(sql: Connection, started: StreamStarted, now: datetime) -> No
 
 
 def text(
-    transactions: Transactions, started: StreamStarted, count: int, *, salvaging: bool = False
+    transactions: Transactions,
+    started: StreamStarted,
+    count: int,
+    buffered: Sequence[bytes] = (),
+    *,
+    salvaging: bool = False,
 ) -> Iterator[bytes]:
-    """The text of `count` chunks, in pieces. A salvage takes what there is before any damage."""
+    """The text of `count` stored chunks and then the buffered ones, in pieces.
 
-    def pages(seq: int) -> Iterator[bytes]:
+    A salvage takes what there is before any damage.
+    """
+
+    def pages(seq: int) -> Iterator[Sequence[bytes]]:
         try:
             read = partial(segments.page, stream=started)
             while seq < count and (chunks := transactions.read(partial(read, seq=seq))):
+                yield chunks[: count - seq]
                 seq += len(chunks)
-                yield b"".join([chunk for chunk in chunks if is_text(chunk)])
         except ValueCorrupt:
             if not salvaging:
                 raise
+        yield buffered
 
-    return join_surrogates(pages(0))
+    return join_surrogates(b"".join([c for c in chunks if is_text(c)]) for chunks in pages(0))

@@ -3,7 +3,6 @@
 from datetime import datetime
 
 from ebbstore.application.values import deadlines
-from ebbstore.domain.records import StreamState as State
 from ebbstore.domain.stream import Stream
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.domain.submission import Submission
@@ -23,7 +22,7 @@ def end(tx: Transaction, started: StreamStarted, message: Prepared, error: str |
     stream: Stream | None = tx.repository.find(started.originator_id)
     if stream is None:
         raise started.refusal(None)
-    count = segments.last(tx.sql, started.entry).stored
+    count = segments.tail(tx, started).stored
     if error is None:
         stream.complete(tx.now, count, message.measure)
     else:
@@ -40,7 +39,8 @@ def _holder(tx: Transaction, stream: Stream) -> str | None:
 
 def interrupt(tx: Transaction, id: str) -> None:
     if (stream := tx.repository.find(id)) and not stream.settled:
-        stream.interrupt(tx.now, *segments.last(tx.sql, stream.origin.entry))
+        tail = segments.tail(tx, stream.origin)
+        stream.interrupt(tx.now, tail.stored, tail.written_at)
         tx.save(stream)
 
 
@@ -48,8 +48,8 @@ def review(tx: Transaction, ids: list[str]) -> None:
     for stream in tx.repository.find_many(ids, "stream"):
         if not stream.settled:
             author = _author(tx, stream)
-            count, last_chunk = segments.last(tx.sql, stream.origin.entry)
-            stream.review(tx.now, count, last_chunk, author.lease_until if author else None)
+            tail, lease = segments.tail(tx, stream.origin), author.lease_until if author else None
+            stream.review(tx.now, tail.stored, tail.written_at, lease)
             tx.save(stream)
 
 
@@ -86,15 +86,7 @@ def expire_chunks(tx: Transaction, ids: list[str]) -> int:
     return len(due)
 
 
-def end_if_live(
-    tx: Transaction, started: StreamStarted, message: Prepared, error: str | None
-) -> None:
-    if segments.extent_of(tx.sql, started).state == State.STREAMING:
-        end(tx, started, message, error)
-
-
 def require_stored(tx: Transaction, started: StreamStarted, appended: int) -> None:
     """Refuse an attempt's success if its stream ended before some of its chunks were stored."""
-    state, stored = segments.extent_of(tx.sql, started)
-    if stored < appended:
-        raise started.refusal(state)
+    if (tail := segments.tail(tx, started)).stored < appended:
+        raise started.refusal(tail.state)

@@ -9,13 +9,12 @@ from functools import partial
 from typing import Self
 
 from ebbstore.application.runtime import Runtime
-from ebbstore.application.writing import entries
 from ebbstore.application.writing.entries import Draft
 from ebbstore.application.writing.key_lookups import KeyLookups
 from ebbstore.application.writing.units import Unit
 from ebbstore.domain.entry import AnyEntry
-from ebbstore.domain.errors import Conflict
-from ebbstore.infrastructure.commit.repository import NOTHING, Needs
+from ebbstore.domain.errors import Conflict, InvalidInput
+from ebbstore.infrastructure.commit.needs import NOTHING, Needs, together
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.writer import Command
 from ebbstore.infrastructure.threads.signal import Signal, finish
@@ -35,6 +34,13 @@ def blocks(runtime: Runtime) -> list["Block"]:
 
 def open_batch(runtime: Runtime) -> "Batch | None":
     return next((block.batch for block in blocks(runtime) if block.is_open), None)
+
+
+def require_no_batch(runtime: Runtime, what: str) -> None:
+    if any(block.failed for block in blocks(runtime)):
+        raise Conflict(_ROLLED_BACK)
+    if open_batch(runtime):
+        raise InvalidInput(f"{what} cannot be part of a batch. Call it outside the block.")
 
 
 def leave_batches() -> None:
@@ -73,6 +79,7 @@ class _Deferred(Unit):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self.commands: list[Command[object]] = []
+        self.needs: list[Needs] = []
         self.drafts: list[Draft] = []
         self.owner = runtime.caller()
         self.done = Signal()
@@ -81,6 +88,7 @@ class _Deferred(Unit):
         # The undo comes first, so that Ctrl-C cannot leave a command without one.
         self.undo += other.undo
         self.commands += other.commands
+        self.needs += other.needs
         self.drafts += other.drafts
         other.undo = []
 
@@ -117,7 +125,7 @@ class Block(_Deferred):
             self.fail()
             raise
         finally:
-            self.commands, self.drafts = [], []  # a task's context may keep the block for long
+            self.commands, self.needs, self.drafts = [], [], []  # a task may keep the block
             self._was_left = True
             self.done.fire()
             entered.set(_binding(without=self))
@@ -171,14 +179,13 @@ class Block(_Deferred):
         if commands and not self.staging.is_empty:
             await runtime.call_writing(self.staging.finish)
         if commands:
-            await runtime.write(partial(_run_all, commands, self.drafts))
+            await runtime.write(partial(_run_all, commands), None, together(self.needs))
         if engine.uploads:
             values = [value for draft in self.drafts for value in draft.values]
             await runtime.call_writing(partial(engine.uploads.upload_new, values))
 
 
-def _run_all(commands: list[Command[object]], drafts: list[Draft], tx: Transaction) -> None:
-    entries.prefetch(tx, drafts)
+def _run_all(commands: list[Command[object]], tx: Transaction) -> None:
     for command in commands:
         command(tx)
 
@@ -247,12 +254,13 @@ class _Write(_Deferred):
             # A repeat can write the first one's record, in case a nested block drops that write.
             draft = draft._replace(entry=added)
         await self.bind_for_bucket(draft, check=not stored)
-        await self.run(partial(self._add, draft=draft, promised=added.id))
+        await self.run(partial(self._add, draft=draft, promised=added.id), draft.needs)
         self.drafts.append(draft)
         return added
 
     async def run(self, command: Command[object], needs: Needs = NOTHING) -> None:
         self.commands.append(command)
+        self.needs.append(needs)
 
     def _claim(self, claims: list[AnyEntry], record: AnyEntry) -> AnyEntry:
         """A key's record is listed once for each write that was given it, so each can let go."""

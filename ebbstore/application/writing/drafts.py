@@ -18,6 +18,7 @@ from ebbstore.domain.records import Purpose
 from ebbstore.domain.refs import Attachment
 from ebbstore.domain.submission import Fence, Submission, Terms
 from ebbstore.infrastructure import new_id
+from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.telemetry import meters, traces
 
@@ -103,6 +104,7 @@ async def submission(
     terms: Terms,
     fence: Fence | None = None,
     command: Callable[[Transaction, Draft, Limits], AnyEntry] | None = None,
+    also: Needs | None = None,
 ) -> records.Submission:
     engine = runtime.engine
     attached = _attachments(attachments, engine.limits) if attachments != () else []
@@ -119,7 +121,7 @@ async def submission(
             new = Submission.create(header, engine.now(), values, terms, engine.retention)
             new = new.starting(ready=not (attached and engine.uploads))
             record: records.Submission = (
-                await work.add(Draft(new, prepared, fence, command))
+                await work.add(Draft(new, prepared, fence, command, also=also))
             ).record()
         span.set_attribute("messaging.message.id", record.id)
     meters.admitted(terms.queue, time.perf_counter() - began)

@@ -14,10 +14,10 @@ from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.blobs.table import Prepared
 from ebbstore.infrastructure.blobs.uploads import is_for_bucket
-from ebbstore.infrastructure.commit.repository import Needs, Repository
+from ebbstore.infrastructure.commit.needs import Needs, together
+from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.database.interface import Connection
-from ebbstore.projections.view import slices
 
 
 class Draft(NamedTuple):
@@ -28,6 +28,7 @@ class Draft(NamedTuple):
     fence: Fence | None = None
     command: "Callable[[Transaction, Draft, Limits], AnyEntry] | None" = None  # in place of `add`
     keep_idle: timedelta | None = None  # for its conversation, if that is new
+    also: Needs | None = None  # what `command` reads beside that which `add` does
 
     def write(self, tx: Transaction, limits: Limits) -> AnyEntry:
         return (self.command or add)(tx, self, limits)
@@ -39,12 +40,20 @@ class Draft(NamedTuple):
 
     @property
     def needs(self) -> Needs:
-        return Needs(self.entry.origin.conversation, self.fence.entry if self.fence else None)
+        made = self.entry.origin
+        needs = Needs(
+            conversations=[made.conversation],
+            keys=() if made.key is None else [(made.conversation, made.key)],
+            submissions=[self.fence.entry] if self.fence else (),
+            alarm=[True] if made.KIND == "submission" else (),
+            values=[value for value in self.values if value.blob],
+        )
+        return together([needs, self.also]) if self.also else needs
 
 
 def add(tx: Transaction, draft: Draft, limits: Limits) -> AnyEntry:
     """Returns the new aggregate, or the one that was first added under the draft's key."""
-    entry, values, fence, _, keep_idle = draft
+    entry, values, fence, _, keep_idle, _ = draft
     author = submissions.owned(tx, fence) if fence else None
     conversation = tx.conversation(entry.origin.conversation)
     conversation.require_writable()  # also for a repeat, whose entry is about to be erased
@@ -66,13 +75,6 @@ def add(tx: Transaction, draft: Draft, limits: Limits) -> AnyEntry:
         conversation.retain(tx.now, new_id(), keep_idle)
         tx.save(conversation)
     return entry
-
-
-def prefetch(tx: Transaction, drafts: Sequence[Draft]) -> None:
-    """So that `add` need not read for each of them, with the log locked."""
-    for some in slices(drafts) if len(drafts) > 1 else ():
-        tx.repository.prefetch_entries([draft.entry for draft in some])
-        blobs.prefetch(tx, [value for draft in some for value in draft.values])
 
 
 def repeated(sql: Connection, draft: Draft) -> AnyEntry | None:

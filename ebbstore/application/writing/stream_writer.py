@@ -9,15 +9,17 @@ from ebbstore.application.streams import chunk_pages, lifecycle
 from ebbstore.application.writing import drafts, entries
 from ebbstore.application.writing.units import Unit
 from ebbstore.domain import chunks, stream
-from ebbstore.domain.errors import EbbstoreError, Erased, StreamClosed
+from ebbstore.domain.errors import EbbstoreError
 from ebbstore.domain.records import Stream, StreamState
 from ebbstore.domain.refs import Measure, Meta, ValueInput
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.domain.submission import Fence
 from ebbstore.domain.text import error_text
 from ebbstore.infrastructure import logger
-from ebbstore.infrastructure.blobs.table import Prepared
-from ebbstore.infrastructure.chunks.buffer import StreamBuffer
+from ebbstore.infrastructure.chunks import segments
+from ebbstore.infrastructure.chunks.buffer import Flush, StreamBuffer
+from ebbstore.infrastructure.commit.needs import Needs
+from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.writer import Command
 
 
@@ -31,9 +33,11 @@ async def start(
     engine, header = runtime.engine, drafts.header(conversation, None, None, meta, fence)
     await runtime.open()
     new = stream.Stream.create(header, engine.now(), engine.retention, follows)
+    draft = entries.Draft(new, (), fence)
     added = await runtime.write(
-        Unit(runtime).adding(entries.Draft(new, (), fence)),
+        Unit(runtime).adding(draft),
         lambda _: runtime.submit(partial(lifecycle.interrupt, id=header.id)),
+        draft.needs,
     )
     return AsyncStreamWriter(runtime, added.origin)
 
@@ -112,56 +116,70 @@ class AsyncStreamWriter:
 
     async def _flush(self, only: StreamBuffer | None) -> None:
         flush = self._buffer.take(only)
-        fenced = await self._runtime.write(flush.write)
+        fenced = await self._runtime.write(flush.write, None, Needs(tails=flush.entries))
         self._buffer.settle(flush, fenced)
         if self._chunks in fenced:
             raise fenced[self._chunks]
 
     async def _end(self, message: object, error: str | None) -> Stream:
         self._chunks.check()
-        started = self._chunks.started
         async with Unit(self._runtime) as work:
-            await self._close(work, StreamState.COMPLETED if error is None else StreamState.FAILED)
-            kept = await self._message(work, message)
-            ended = await self._runtime.write(lambda tx: lifecycle.end(tx, started, kept, error))
+            self._close(work, StreamState.COMPLETED if error is None else StreamState.FAILED)
+            end, needs = await self._ending(work, message, error)
+            ended = await self._runtime.write(end, None, needs)
         return ended.record()
 
     async def _follow_attempt(
         self, work: Unit, error: str | None, interrupt: bool
-    ) -> Command[None] | None:
+    ) -> tuple[Command[object], Needs]:
         """Prepare for the stream to end in the transaction in which its attempt does."""
-        started = self._chunks.started
-        try:
-            await self._close(work, StreamState.INTERRUPTED, lost=True)
-        except (StreamClosed, Erased):
-            if interrupt or error is not None:
-                return None
-            return lambda tx: lifecycle.require_stored(tx, started, self._chunks.seq)
-        if interrupt:
-            return None
-        kept = await self._message(work)
-        return lambda tx: lifecycle.end_if_live(tx, started, kept, error)
+        stream, is_finished = self._chunks, self._finished
+        started = stream.started
+        self._close(work, StreamState.INTERRUPTED, lost=True)
+        flush, end, needs = self._buffer.take(stream), None, self._needs
+        if not (is_finished or interrupt):
+            end, needs = await self._ending(work, None, error, flush)
+        ((seq, chunks),) = flush.runs.values()
 
-    async def _close(self, work: Unit, state: StreamState, lost: bool = False) -> None:
-        """Refuse further chunks, unless the unit fails, and flush those that there are."""
-        stream = self._chunks
-        work.undo.append(partial(self._reopen, self._finished, stream.ended))
-        finished, self._finished = self._finished, True
-        self._buffer.refuse(stream, stream.started.refusal(state, lost))
-        if finished:
-            raise StreamClosed
-        await self._flush(stream)
+        def follow(tx: Transaction) -> None:
+            if end and segments.tail(tx, started).state == StreamState.STREAMING:
+                end(tx)
+            elif interrupt:
+                flush.write(tx)
+            elif error is None:
+                lifecycle.require_stored(tx, started, seq + len(chunks))
 
-    def _reopen(self, finished: bool, ended: EbbstoreError | None) -> None:
-        self._finished, self._chunks.ended = finished, ended
+        return follow, needs
 
-    async def _message(self, work: Unit, given: object = None) -> Prepared:
+    @property
+    def _needs(self) -> Needs:
+        return Needs(streams=[self.id], tails=[self._chunks.started.entry])
+
+    async def _ending(
+        self, work: Unit, given: object, error: str | None, flush: Flush | None = None
+    ) -> tuple[Command[stream.Stream], Needs]:
+        """One command that stores the last chunks and the message."""
+        started, last = self._chunks.started, flush or self._buffer.take(self._chunks)
         if given is None:
-            text = chunk_pages.text(
-                self._runtime.transactions, self._chunks.started, self._chunks.seq
-            )
+            text = chunk_pages.text(self._runtime.transactions, started, *last.runs[self._chunks])
             message = await work.off_loop(partial(work.staging.add_pieces, Measure("text"), text))
         else:
             message = await work.prepare(given)
         await work.check_duplicates([message])
-        return message
+
+        def end(tx: Transaction) -> stream.Stream:
+            for refusal in last.write(tx).values():
+                raise refusal
+            return lifecycle.end(tx, started, message, error)
+
+        return end, self._needs._replace(values=[message] if message.blob else ())
+
+    def _close(self, work: Unit, state: StreamState, lost: bool = False) -> None:
+        """Refuse further chunks, unless the unit fails."""
+        stream = self._chunks
+        work.undo.append(partial(self._reopen, self._finished, stream.ended))
+        self._finished = True
+        self._buffer.refuse(stream, stream.started.refusal(state, lost))
+
+    def _reopen(self, finished: bool, ended: EbbstoreError | None) -> None:
+        self._finished, self._chunks.ended = finished, ended

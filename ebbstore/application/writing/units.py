@@ -16,7 +16,8 @@ from ebbstore.domain.refs import is_file
 from ebbstore.domain.submission import Submission
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.blobs.table import Prepared
-from ebbstore.infrastructure.commit.repository import NOTHING, Needs, Repository
+from ebbstore.infrastructure.commit.needs import NOTHING, Needs
+from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.writer import Command
 from ebbstore.infrastructure.threads.signal import Signal
 

@@ -4,6 +4,7 @@ Writers are serialized by one advisory lock, and number events themselves. So po
 visible in order, and a follower cannot skip one whose transaction committed late.
 """
 
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -61,6 +62,7 @@ class PostgresDatabase(Database):
         self._read_only = read_only
         self._log_key = int.from_bytes(sha256(f"ebbstore {address.schema}".encode()).digest()[:7])
         self._channel = f"ebbstore_{self._log_key:x}"
+        self._notifier = secrets.token_hex(8)  # tells this store's own notices from others'
         self._direct = False
         self._clock = (datetime.now(UTC), time.monotonic())
         self._write_lock = threading.Lock()
@@ -136,9 +138,14 @@ class PostgresDatabase(Database):
     def _begin_write(self, session: Session, key: int) -> None:
         self._lock(session, key)
         # Reading `format` also locks it, so no migration can commit before this write does.
-        ((micros, version),) = session.all(f"{_CLOCK}, (SELECT version FROM format)")
-        self._clock = (moment(micros), time.monotonic())
-        schema.check_format(self.name, postgres_schema.stored_format(session, version))
+        answer = session.ask(f"{_CLOCK}, (SELECT version FROM format)")
+
+        def check() -> None:
+            ((micros, version),) = answer()
+            self._clock = (moment(micros), time.monotonic())
+            schema.check_format(self.name, postgres_schema.stored_format(session, version))
+
+        session.check = check  # so that the work's first queries share this round trip
 
     def _set_clock(self, session: Session) -> None:
         self._clock = (moment(scalar(session, _CLOCK)), time.monotonic())
@@ -228,6 +235,8 @@ class PostgresDatabase(Database):
             lock, before = self._log_key if ordered else session.key, session.writes
             self._begin_write(session, lock)
             result = work(session)
+            session.write_pending()
+            session.require_checked()
             if session.writes != before:
                 session.commits += 1
                 in_doubt = lock, session.key, session.commits, result
@@ -237,7 +246,7 @@ class PostgresDatabase(Database):
                     (session.key, session.commits),
                 )
                 if ordered:
-                    session.send(f"NOTIFY {self._channel}")
+                    session.send(f"NOTIFY {self._channel}, '{self._notifier}'")
             try:
                 session.all("COMMIT")
             except Disconnected:
@@ -276,7 +285,8 @@ class PostgresDatabase(Database):
                 return True
             connection = self._listener.pgconn
             connection.consume_input()
-            return bool(list(iter(connection.notifies, None)))
+            notifiers = {notice.extra for notice in iter(connection.notifies, None)}
+            return bool(notifiers - {self._notifier.encode()})
         except (psycopg.Error, StorageError):
             # A standby refuses LISTEN, and a full server one more connection. Waiters poll anyway.
             self._listen_at = time.monotonic() + _LISTEN_RETRY

@@ -18,7 +18,7 @@ from psycopg.pq import DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGresult
 
 from ebbstore.domain.errors import EbbstoreError, StorageError
-from ebbstore.infrastructure.database.keyring import Keyring
+from ebbstore.infrastructure.database.deferring import Deferring
 from ebbstore.infrastructure.database.postgres.dialect import definitions, translate
 from ebbstore.infrastructure.database.postgres.errors import (
     CANCELLED,
@@ -28,7 +28,7 @@ from ebbstore.infrastructure.database.postgres.errors import (
     error_for,
     first_line,
 )
-from ebbstore.projections.view import Params, Row, T
+from ebbstore.projections.view import Answer, Params, Row, T
 
 IDLE_LIMIT = 60  # seconds for which a frozen client may keep its locks
 LOCK_WAIT = 5  # seconds after which a waiter looks whether the lock's holder is frozen
@@ -50,27 +50,23 @@ _DURABLE = (
 )
 
 
-class Session(psycopg.Connection[Any]):
-    keyring: Keyring
-    unwritten: Callable[[], None] | None = None
-    writes = 0
+class Session(Deferring, psycopg.Connection[Any]):
     commits = 0
     direct = False
     is_exclusive = False
+    check: Callable[[], None] | None = None
+    """Called once, when the first answers of this transaction have come."""
     _beginning = False
     _refusal: EbbstoreError | None = None
     _selector: DefaultSelector | None = None
-
-    @property
-    def salt(self) -> bytes:
-        return self.keyring.salt
 
     def start(self, name: str, schema: str) -> None:
         self.name = name
         self.key = secrets.randbits(62)
         self.schema = schema
         self._prepared_names: dict[str, bytes] = {}
-        self._unread = self._unsent_bytes = self._syncs = 0
+        self._unread = self._unsent_bytes = self._syncs = self._sent = self._received = 0
+        self._asked: dict[int, list[PGresult]] = {}  # by the number of the statement
         self._rows = Transformer(self)
         self._selector = DefaultSelector()
         self._selector.register(self.pgconn.socket, EVENT_READ)
@@ -100,7 +96,7 @@ class Session(psycopg.Connection[Any]):
         super().close()
 
     def begin(self, *, snapshot: bool = False) -> None:
-        self.is_exclusive, self.unwritten = False, None
+        self.is_exclusive = False
         level = "REPEATABLE READ READ ONLY" if snapshot else "READ COMMITTED"
         self.send(f"BEGIN ISOLATION LEVEL {level}")
         if not self.direct:
@@ -113,6 +109,7 @@ class Session(psycopg.Connection[Any]):
     def exclusive(self, wait: float = EXCLUSIVE_WAIT) -> None:
         """This transaction will lock whole tables. All others queue behind it while it waits."""
         if not self.is_exclusive:
+            self.require_checked()  # so that a wait for the log's lock does not pass for this one
             self.is_exclusive = True
             self.send(f"SET LOCAL lock_timeout = '{wait}s'", prepare=False)
 
@@ -123,7 +120,13 @@ class Session(psycopg.Connection[Any]):
         self.all("COMMIT")
         return rows
 
+    def require_checked(self) -> None:
+        if self.check:
+            self.sync()
+
     def abort(self) -> None:
+        self.check = None
+        self.forget_pending()
         refused, self._refusal = self._refusal, None
         self.send("ROLLBACK", prepare=False)
         if refused and self.direct:  # which statements were prepared before the failure is unknown
@@ -144,6 +147,7 @@ class Session(psycopg.Connection[Any]):
             if name is None and prepare and self.direct and len(values) <= _MAX_PREPARED_PARAMS:
                 name = self._prepared_names[statement] = b"ebb%d" % len(self._prepared_names)
                 self.pgconn.send_prepare(name, translate(statement, self.schema))
+                self._sent += 1
             if name:
                 self.pgconn.send_query_prepared(name, values, formats, 1)
             else:
@@ -151,8 +155,9 @@ class Session(psycopg.Connection[Any]):
                 self.pgconn.send_query_params(text, values, None, formats, 1)
         except psycopg.OperationalError as error:
             raise self._lost(error) from None
+        self._sent += 1
         self._unread += 1
-        self._unsent_bytes += sum(map(len, filter(None, values)))
+        self._unsent_bytes += (0 if name else len(statement)) + sum(map(len, filter(None, values)))
 
     def _flush(self) -> None:
         """Always with a Sync, for only after one does the server time a client that is frozen."""
@@ -163,16 +168,14 @@ class Session(psycopg.Connection[Any]):
         self._syncs += 1
         self._unsent_bytes = 0
 
-    def sync(self) -> PGresult:
-        """Wait for all that was sent, and return the last result."""
-        last = self._drain(0)
-        assert last
-        return last
+    def sync(self) -> None:
+        """Wait for all that was sent."""
+        self._drain(0)
 
-    def _drain(self, leaving: int) -> PGresult | None:
+    def _drain(self, leaving: int) -> None:
         try:
             self._flush()
-            last, failed = self._exchange(leaving)
+            failed = self._exchange(leaving)
         except psycopg.OperationalError as error:
             raise self._lost(error) from None
         except BaseException:
@@ -180,15 +183,18 @@ class Session(psycopg.Connection[Any]):
             raise
         if failed:
             self._refusal = self._refused(failed)
+        if self.check and (failed or not leaving):
+            check, self.check = self.check, None
+            check()  # first, since it may know why a later statement failed
+        if self._refusal:
             raise self._refusal
         self._beginning = False
-        return last
 
-    def _exchange(self, leaving: int) -> tuple[PGresult | None, PGresult | None]:
+    def _exchange(self, leaving: int) -> PGresult | None:
         connection, self._unread = self.pgconn, 0
         while connection.flush():
             self._await_room()
-        last, failed, ended = None, None, False
+        failed, ended = None, False
         while self._syncs > (0 if failed else leaving):
             while connection.is_busy():
                 self._await()
@@ -198,12 +204,15 @@ class Session(psycopg.Connection[Any]):
                     raise psycopg.OperationalError("the server closed the connection")
             elif result.status == ExecStatus.PIPELINE_SYNC:
                 self._syncs -= 1
-            elif result.status != ExecStatus.FATAL_ERROR:
-                last = result
-            elif _state(failed := failed or result) not in EXPECTED:
-                break
+            else:
+                self._received += 1
+                asked = self._asked.pop(self._received, [])
+                if result.status != ExecStatus.FATAL_ERROR:
+                    asked += [] if failed else [result]
+                elif _state(failed := failed or result) not in EXPECTED:
+                    break
             ended = result is None
-        return last, failed
+        return failed
 
     def _await(self) -> None:
         assert self._selector
@@ -231,6 +240,7 @@ class Session(psycopg.Connection[Any]):
         return error_for(self.name, state, reason)
 
     def run(self, statement: str, params: Params = (), /) -> None:
+        self.write_pending()
         self.writes += 1
         self.send(statement, params)
         if self._unread >= _DRAIN_EVERY:
@@ -242,14 +252,29 @@ class Session(psycopg.Connection[Any]):
         for row in rows:
             self.run(statement, row)
 
-    def all(self, query: str, params: Params = (), /) -> list[Row]:
+    def ask(self, query: str, params: Params = (), /) -> Answer[list[Row]]:
+        self.write_pending()
         self.send(query, params)
-        result = self.sync()
-        if not result.ntuples:
-            return []
-        self._rows.set_pgresult(result)
-        rows: list[Row] = self._rows.load_rows(0, result.ntuples, tuple)
+        answered = self._asked[self._sent] = list[PGresult]()
+        if self._unsent_bytes > _FLUSH_BYTES:
+            self._flush()
+
+        def rows() -> list[Row]:
+            if not (answered or self._refusal):
+                self.sync()
+            if not answered:
+                assert self._refusal
+                raise self._refusal
+            if not (count := answered[0].ntuples):
+                return []
+            self._rows.set_pgresult(answered[0])
+            found: list[Row] = self._rows.load_rows(0, count, tuple)
+            return found
+
         return rows
+
+    def all(self, query: str, params: Params = (), /) -> list[Row]:
+        return self.ask(query, params)()
 
     def map(self, convert: Callable[[Row], T], query: str, params: Params, /) -> list[T]:
         return list(map(convert, self.all(query, params)))
@@ -263,6 +288,7 @@ class Session(psycopg.Connection[Any]):
         return bool(self.all(query, (self.schema, table)))
 
     def define(self, script: str, /) -> None:
+        self.write_pending()
         self.exclusive()
         # Readers lock this table before they take a snapshot, which would see new tables as empty.
         self.send("LOCK format IN ACCESS EXCLUSIVE MODE", prepare=False)

@@ -42,7 +42,8 @@ class SqliteDatabase(Database):
         self._read_only, self._copying = read_only, copying
         self._is_open = False
         self._copy: MigratedCopy | None = None
-        self._data_version: tuple[int, ...] | None = None
+        self._watched: object = None
+        self._checked_epoch = -1
         self._wal = Wal(self.path)
         self._reserve = Reserve(self.path, self._wal)
         self._opened = ExitStack()
@@ -125,6 +126,7 @@ class SqliteDatabase(Database):
         self._check_format(session)
         before = session.writes
         result = work(session)
+        session.write_pending()
         if reserving and session.writes != before:
             self._reserve.require(session)
         session.run("COMMIT")
@@ -132,20 +134,25 @@ class SqliteDatabase(Database):
 
     def _check_format(self, session: Session) -> None:
         """Another process may have migrated the store since it was opened."""
-        schema.check_format(self.name, session.pragma("user_version"))
+        self._note_others(session)
+        if self._checked_epoch != self.epoch:
+            schema.check_format(self.name, session.pragma("user_version"))
+            self._checked_epoch = self.epoch
+
+    def _note_others(self, writer: Session) -> None:
+        """The version that a connection sees stays the same across its own commits."""
+        before, writer.data_version = writer.data_version, writer.pragma("data_version")
+        self.epoch += writer.data_version != before
 
     def place(self) -> str:
         return files.place_of(self.path)
 
     def changed(self) -> bool:
-        before = self._data_version
-        if self._pool.lacks_wal:
-            self._data_version = files.state_of(self.path)
-        else:
-            self._data_version = self._pool.lend(
-                lambda session: (id(session), session.pragma("data_version")), "watcher"
-            )
-        return self._data_version != before
+        before = self._watched
+        if not self._pool.lacks_wal:
+            self._pool.unless_writing(self._note_others)  # a write looks for itself
+        self._watched = files.state_of(self.path) if self._pool.lacks_wal else self.epoch
+        return self._watched != before
 
     def damage(self) -> list[str]:
         rows = self.read(lambda sql: sql.all("PRAGMA integrity_check(20)"))

@@ -41,7 +41,7 @@ class Pool:
         self._mutex = threading.Lock()
         self._returned = threading.Condition(self._mutex)
         # By role. The writer comes last, because the last to close tidies the WAL away.
-        self._idle: dict[str, list[Session]] = {"reader": [], "watcher": [], "writer": []}
+        self._idle: dict[str, list[Session]] = {"reader": [], "writer": []}
         self._lent: set[object] = set()
         self._pauses = 0  # counted, because several threads may fork at once
         self._closed = False
@@ -194,6 +194,14 @@ class Pool:
 
         with self._write_lock:
             return self.lend(locked, "writer")
+
+    def unless_writing(self, work: Callable[[Session], None]) -> None:
+        """Run `work` on the writing connection, if that is free."""
+        if self._write_lock.acquire(blocking=False):
+            try:
+                self.lend(work, "writer")
+            finally:
+                self._write_lock.release()
 
     def close(self) -> None:
         with self._mutex:

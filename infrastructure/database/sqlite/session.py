@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ebbstore.domain.errors import EbbstoreError, StorageError, StoreCorrupt
+from ebbstore.infrastructure.database.deferring import Deferring
 from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE, DiskFull
-from ebbstore.infrastructure.database.keyring import Keyring
-from ebbstore.projections.view import Params, Row, T
+from ebbstore.projections.view import Answer, Params, Row, T
 
 BUSY_SECONDS = 30
 # Half the default: a commit writes a page for each index it touches.
@@ -50,17 +50,10 @@ def error_name(error: EbbstoreError) -> str:
     return getattr(error.__cause__, "sqlite_errorname", "")
 
 
-class Session:
-    keyring: Keyring
-
-    @property
-    def salt(self) -> bytes:
-        return self.keyring.salt
-
+class Session(Deferring):
     def __init__(self, path: Path | None, options: str = "") -> None:
         self.path = path or Path("A temporary database")
-        self.unwritten: Callable[[], None] | None = None
-        self.writes = 0
+        self.data_version: int | None = None  # as last seen
         self.check: Callable[[], None] | None = None
         """Called after each query, to raise if its rows, or its error, cannot be trusted."""
         try:
@@ -70,13 +63,15 @@ class Session:
                 timeout=BUSY_SECONDS,
                 isolation_level=None,
                 check_same_thread=False,
-                cached_statements=256,
+                cached_statements=512,
             )
         except _ERRORS as error:
             raise translate(self.path, error) from error
         self._cursor: Any = self.connection.cursor()
 
     def all(self, query: str, params: Params = (), /) -> list[Row]:
+        if self._pending:
+            self.write_pending()
         try:
             rows: list[Row] = self._cursor.execute(query, params).fetchall()
             return rows
@@ -87,6 +82,8 @@ class Session:
                 self.check()
 
     def map(self, convert: Callable[[Row], T], query: str, params: Params, /) -> list[T]:
+        if self._pending:
+            self.write_pending()
         try:
             # Held before it has a statement, so that Ctrl-C cannot leave its snapshot open.
             with closing(self.connection.cursor()) as cursor:
@@ -97,11 +94,17 @@ class Session:
             if self.check:
                 self.check()
 
+    def ask(self, query: str, params: Params = (), /) -> Answer[list[Row]]:
+        rows = self.all(query, params)
+        return lambda: rows
+
     def one(self, query: str, params: Params = (), /) -> Row | None:
         rows = self.all(query, params)
         return rows[0] if rows else None
 
     def run(self, statement: str, params: Params = (), /) -> None:
+        if self._pending:
+            self.write_pending()
         self.writes += 1
         try:
             self._cursor.execute(statement, params)
@@ -109,6 +112,8 @@ class Session:
             raise translate(self.path, error) from error
 
     def many(self, statement: str, rows: Iterable[Params], /) -> None:
+        if self._pending:
+            self.write_pending()
         self.writes += 1
         try:
             self._cursor.executemany(statement, rows)
@@ -143,7 +148,8 @@ class Session:
         return self.all(f"PRAGMA {pragma}")[0][0]
 
     def rollback(self) -> None:
-        self.check = self.unwritten = None
+        self.check = None
+        self.forget_pending()
         if self.connection.in_transaction:
             self.connection.rollback()
 

@@ -1,0 +1,82 @@
+"""What a run had recorded when it was claimed, read in pages so that its replay reads nothing."""
+
+from functools import partial
+
+from ebbstore.application.runtime import Runtime
+from ebbstore.application.values.reading import PAGE, Owned
+from ebbstore.domain.entry import Mark, Marking
+from ebbstore.domain.errors import EbbstoreError
+from ebbstore.domain.output import OutputRecorded
+from ebbstore.domain.refs import is_inline
+from ebbstore.domain.submission import Fence, Submission
+from ebbstore.domain.submission_events import SubmissionSpawned, SubmissionWaitElapsed
+from ebbstore.infrastructure.commit.fetching import marking
+from ebbstore.infrastructure.commit.repository import Repository
+from ebbstore.infrastructure.database.interface import Connection
+from ebbstore.infrastructure.eventlog import log
+from ebbstore.infrastructure.threads.signal import Signal
+from ebbstore.projections import steps
+from ebbstore.projections.view import PER_QUERY, Row
+
+_FINAL = OutputRecorded, SubmissionSpawned, SubmissionWaitElapsed
+
+
+class Recorded:
+    """It has only what can never change. For any other name, the caller asks the store."""
+
+    def __init__(self, runtime: Runtime, fence: Fence) -> None:
+        self._runtime, self._fence = runtime, fence
+        self._events: dict[Mark, Marking] = {}
+        self._children: dict[str, Submission] = {}
+        self._is_loaded = fence.is_first
+        self._loading: dict[str, Signal] = {}
+        self._unread: list[str] = []  # the refs of results with a sidecar, in order
+        self._ahead: dict[str, Owned | EbbstoreError] = {}
+
+    async def event(self, kind: str, name: str) -> Marking | None:
+        await self._load()
+        return self._events.get(Mark(self._fence.admitted.originator_id, kind, name))
+
+    async def child(self, id: str) -> Submission | None:
+        """As it stood."""
+        await self._load()
+        return self._children.get(id)
+
+    def read(self, event: OutputRecorded) -> object:
+        """A result's value. The small ones that follow it are fetched with it."""
+        values, id = self._runtime.engine.values, event.ref.id
+        if (found := self._ahead.pop(id, None)) is None:
+            unread = self._unread
+            start = unread.index(id) if id in unread else len(unread)
+            ids = [id, *unread[start + 1 : start + PAGE]]
+            found, *rest = values.page(ids)
+            self._ahead = dict(zip(ids[1:], rest, strict=False))
+        if isinstance(found, EbbstoreError):
+            raise found
+        return found.value()
+
+    async def _load(self) -> None:
+        """Once, however many tasks or threads ask."""
+        while not self._is_loaded:
+            if (loading := self._loading.setdefault("", own := Signal())) is not own:
+                await self._runtime.wait(loading.copy())
+                continue
+            try:
+                after: Row | None = ("", b"")
+                while after:
+                    after = await self._runtime.read(partial(self._page, after=after))
+                outputs = [e for e in self._events.values() if isinstance(e, OutputRecorded)]
+                refs = [event.ref for event in sorted(outputs, key=lambda event: event.entry)]
+                self._unread = [ref.id for ref in refs if not is_inline(ref.kind, ref.size)]
+                self._is_loaded = True
+            finally:
+                self._loading.clear()
+                own.fire()
+
+    def _page(self, sql: Connection, after: Row) -> Row | None:
+        rows = log.joined(sql, steps.page(self._fence.entry, after, PER_QUERY), tuple)
+        final = [e for row in rows if isinstance(e := marking(*row[2:]), _FINAL)]
+        self._events |= {mark: event for event in final for mark in event.marks()}
+        ids = [event.child for event in final if isinstance(event, SubmissionSpawned)]
+        self._children |= {each.id: each for each in Repository(sql).find_many(ids, "submission")}
+        return rows[-1][:2] if len(rows) == PER_QUERY else None
