@@ -18,14 +18,17 @@ import typer
 from ebbstore import (
     Conversation,
     EbbstoreError,
+    Entry,
     NotFound,
     Progress,
     Ref,
     Store,
+    Stream,
     StreamExpired,
+    Submission,
     ValueExpired,
 )
-from ebbstore.cli import contents, options
+from ebbstore.cli import options
 from ebbstore.cli.options import ConversationName, Owner, Url, Values
 from ebbstore.cli.terminal import json_line, note, progress
 from ebbstore.importers.exports import FORMAT, VERSION
@@ -90,34 +93,36 @@ def _lines(
         names = "id", "owner", "title", "meta", "started_at", "active_at", "holds", "erase_at"
         fields = {name: getattr(found, name) for name in (*names, "retained")}
         yield {"type": "conversation"} | fields
-        for page in contents.everything(store, found.id):
-            files = store.values.open_many(r for entry in page for r in entry.refs if r.truncated)
+        for page in items.paged(items.entries(store, found.id, hidden=True)):
+            work = items.work_of(store, page)
+            refs = (ref for entry in page for ref in items.refs_of(entry, work.get(entry.id)))
+            files = store.values.open_many(ref for ref in refs if ref.truncated)
             for entry in page:
                 advance("entries", entries := entries + 1, 0)
-                for line in _entry(store, entry, files):
+                for line in _entry(store, entry, work.get(entry.id), files):
                     expired += line.get("expired", False)
                     yield line
         items.existing(store, found.id)  # an erasure would have ended its entries early
     yield {"type": "end", "conversations": conversations, "entries": entries, "expired": expired}
 
 
-def _entry(store: Store, entry: contents.Content, files: _Files) -> _Lines:
-    names = "id", "at", "role", "tool", "purpose", "meta", "submission"
+def _entry(store: Store, entry: Entry, record: Submission | Stream | None, files: _Files) -> _Lines:
+    names = "kind", "position", "id", "at", "role", "tool", "purpose", "meta"
+    refs = items.refs_of(entry, record)
     yield {
         "type": "entry",
-        "kind": entry.kind,
-        "position": entry.position,
-        **{name: entry.data.get(name) for name in names},
-        "state": entry.record and entry.record.state,
-        "error": entry.record and entry.record.error,
+        **{name: getattr(entry, name) for name in names},
+        "submission": None if entry.kind == "submission" else entry.submission,
+        "state": record and record.state,
+        "error": record and record.error,
         "retracted": entry.retracted,
-        "values": len(entry.refs),
+        "values": len(refs),
     }
-    for ref in entry.refs:
+    for ref in refs:
         yield from _value(ref, files)
-    if not entry.refs:  # a stream whose chunks are the only copy of its text
+    if not refs:  # a stream whose chunks are the only copy of its text
         with suppress(StreamExpired):
-            for chunk in store.streams.read(entry.data["id"]):
+            for chunk in store.streams.read(entry.id):
                 yield {"type": "chunk", "chunk_type": chunk.type, "data": chunk.data}
 
 

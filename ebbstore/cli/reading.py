@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from ebbstore import Store
-from ebbstore.cli import contents, options, terminal
+from ebbstore.cli import options, terminal
 from ebbstore.cli.options import After, IdleSince, Json, Owner, Url, Values
 from ebbstore.cli.terminal import emit, note, say
 from ebbstore.report import items, wording
@@ -66,7 +66,7 @@ def show(
         items.existing(store, conversation)
         now = datetime.now(UTC)
         start = max(after or 0, _before_newest(store, conversation, last) if last else 0)
-        pages = items.paged(islice(contents.timeline(store, conversation, start), last))
+        pages = items.paged(islice(items.entries(store, conversation, start), last))
         for item in (each for page in pages for each in items.describe(store, page, now)):
             entry = item.entry
             if json:

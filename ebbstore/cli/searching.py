@@ -9,10 +9,11 @@ from typing import Annotated
 
 import typer
 
-from ebbstore import Match, NotFound, Ref, Store, ValueCorrupt, ValueExpired
-from ebbstore.cli import contents, options, terminal
+from ebbstore import Entry, Match, NotFound, Ref, Store, ValueCorrupt, ValueExpired
+from ebbstore.cli import options, terminal
 from ebbstore.cli.options import ConversationName, Json, Owner, Url, Values
 from ebbstore.cli.terminal import complain, emit, note, progress, say
+from ebbstore.report import items
 from ebbstore.report.wording import counted
 
 _GAP = re.compile(r"\n\[\.\.\. \d+ bytes left out \.\.\.\]\n")
@@ -46,7 +47,7 @@ def grep(
         chosen = options.chosen(store, [] if conversation is None else [conversation], owner)
         for done, found in enumerate(chosen):
             with suppress(NotFound):  # erased meanwhile
-                for page in contents.everything(store, found.id):
+                for page in items.paged(items.entries(store, found.id, hidden=True)):
                     advance("conversations", done, total)
                     for entry, ref, matches in _search(store, page, text, limit, tally):
                         tally["cut"] += len(matches) > limit
@@ -58,11 +59,12 @@ def grep(
 
 
 def _search(
-    store: Store, page: list[contents.Content], text: str, limit: int, tally: Counter[str]
-) -> Iterator[tuple[contents.Content, Ref, list[Match] | list[str]]]:
+    store: Store, page: list[Entry], text: str, limit: int, tally: Counter[str]
+) -> Iterator[tuple[Entry, Ref, list[Match] | list[str]]]:
     """From a preview come only excerpts, since lines cannot be counted across its gap."""
-    held = [(entry, ref) for entry in page for ref in entry.refs]
-    tally.update(values=len(held), unfinished=sum(not entry.refs for entry in page))
+    work = items.work_of(store, page)
+    held = [(entry, ref) for entry in page for ref in items.refs_of(entry, work.get(entry.id))]
+    tally.update(values=len(held), unfinished=sum(not entry.ref for entry in page))
     # Most values are whole in their events, and need no read.
     chosen = [(e, r) for e, r in held if r.truncated or re.search(_pattern(r, text), r.preview)]
     results = store.values.grep_many([ref for _, ref in chosen], text, limit=limit + 1)
@@ -90,7 +92,7 @@ def _excerpt(match: re.Match[str]) -> str:
     return before[-_CONTEXT:].rpartition("\n")[2] + match[0] + after[:_CONTEXT].partition("\n")[0]
 
 
-def _print(name: str, entry: contents.Content, ref: Ref, match: Match | str, json: bool) -> None:
+def _print(name: str, entry: Entry, ref: Ref, match: Match | str, json: bool) -> None:
     line, offset, excerpt = (None, None, match) if isinstance(match, str) else vars(match).values()
     if json:
         place = {"conversation": name, "position": entry.position, "ref": ref.id}

@@ -13,7 +13,7 @@ from ebbstore.report.items import Item
 
 _ATTEMPTS = 10
 _EVENTS = 300  # of one submission
-_EVENTS_PER_ROW = 32  # past that, asking for each row is quicker
+_EVENTS_PER_ROW = 32  # past that, asking for each submission is quicker
 _SETTLED = {f"ebb.submission.{state}" for state in ("completed", "failed", "aborted")}
 
 
@@ -41,15 +41,11 @@ def listed(store: Store, conversation: Conversation) -> Listed:
 
 @dataclass
 class Row:
-    """`attempt` is the one that wrote it."""
-
     item: Item
     calls: list[calls.Call]
     text: str | None
-    attempt: int | None
-    is_step: bool
     claims: list[attempts.Claim]
-    failed: bool = False
+    failed: bool
 
 
 @dataclass
@@ -77,39 +73,30 @@ def read(
     later = timeline(name, after=entries[-1], limit=10) if entries else []
     failures = {calls.answered(each) for each in entries + later if calls.has_failed(each)} - {None}
     shown = [entry for entry in entries if not calls.is_models_copy(entry.role, entry.meta)]
-    near = _events_near(store, name, shown)
-    described = items.describe(store, shown, now)
-    rows = [_row(store, item, near[item.entry.id]) for item in described]
-    for row in rows:
-        row.failed = calls.has_failed(row.item.entry) or any(c.id in failures for c in row.calls)
+    rows, claims = [], _claims(store, name, shown)
+    for item in items.describe(store, shown, now):
+        entry, made = item.entry, calls.made(item.entry)
+        failed = calls.has_failed(entry) or any(call.id in failures for call in made)
+        rows.append(Row(item, made, calls.text(entry), claims.get(entry.id, []), failed))
     edges = entries[0].position if earlier else None, entries[-1].position if later else None
     return History(listed(store, conversation), rows, len(entries) - len(shown), *edges)
 
 
-def _events_near(store: Store, name: str, entries: list[Entry]) -> dict[str, list[LogEntry]]:
-    """Each entry's own events, as far as one pass over this part of the log finds them."""
-    found: dict[str, list[LogEntry]] = {entry.id: [] for entry in entries}
+def _claims(store: Store, name: str, entries: list[Entry]) -> dict[str, list[attempts.Claim]]:
+    """Each submission's last claims. One pass over this part of the log finds most of them."""
+    near: dict[str, list[LogEntry]] = {e.id: [] for e in entries if e.kind == "submission"}
     if run := [entry.position for entry in entries if entry.submission]:
-        events = store.audit.replay(name, after=run[0] - 1, until=run[-1])
-        for event in islice(events, _EVENTS_PER_ROW * len(run)):
-            found.get(event.data["id"], []).append(event)
+        replay = store.audit.replay(name, after=run[0] - 1, until=run[-1])
+        for event in islice(replay, _EVENTS_PER_ROW * len(run)):
+            near.get(event.data["id"], []).append(event)
+    found = {}
+    for id, events in near.items():
+        if len(events) > _EVENTS or not any(event.topic in _SETTLED for event in events):
+            events = store.audit.history(id, newest=True, limit=_EVENTS)
+        found[id] = [claim for claim in attempts.claims(id, events) if claim.owner][-_ATTEMPTS:]
     return found
 
 
-def _row(store: Store, item: Item, events: list[LogEntry]) -> Row:
-    entry, claims, written = item.entry, [], {}
-    if item.submission:
-        if len(events) > _EVENTS or not any(event.topic in _SETTLED for event in events):
-            events = store.audit.history(entry.id, newest=True, limit=_EVENTS)
-        claims = [claim for claim in attempts.claims(entry.id, events) if claim.owner][-_ATTEMPTS:]
-    elif entry.submission:
-        written = (events or store.audit.history(entry.id, limit=1))[0].data
-    is_step = written.get("purpose") == "step"
-    return Row(item, calls.made(entry), calls.text(entry), written.get("attempt"), is_step, claims)
-
-
 def retracted(store: Store, name: str) -> int:
-    """Walks all of the conversation's events."""
-    signs = {"ebb.conversation.retracted": 1, "ebb.conversation.restored": -1}
-    events = store.audit.replay(name)
-    return sum(signs[each.topic] * len(each.data["ids"]) for each in events if each.topic in signs)
+    """Walks all of the conversation's entries."""
+    return sum(entry.retracted for entry in items.entries(store, name, hidden=True))

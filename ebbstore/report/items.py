@@ -34,6 +34,12 @@ def existing(store: Store, conversation: str) -> Conversation:
     return found
 
 
+def entries(store: Store, name: str, after: int = 0, *, hidden: bool = False) -> Iterator[Entry]:
+    while page := store.conversations.timeline(name, after=after, limit=256, hidden=hidden):
+        yield from page
+        after = page[-1].position
+
+
 def paged(items: Iterable[T], size: int = 256) -> Iterator[list[T]]:
     """So that the store is asked about a page of them at a time."""
     rest = iter(items)
@@ -52,14 +58,20 @@ def unsettled_among(store: Store, submissions: Iterable[str | None]) -> set[str]
     return {id for id, each in found.items() if not each.state.settled}
 
 
-def work_of(store: Store, entries: list[tuple[str, str]]) -> dict[str, Submission | Stream]:
-    """The records of the submissions and streams among these kinds and ids."""
+def work_of(store: Store, page: list[Entry]) -> dict[str, Submission | Stream]:
+    """The records of the submissions and streams among these entries."""
     found: dict[str, Submission | Stream] = {}
     for wanted, section in ("submission", store.submissions), ("stream", store.streams):
-        ids = [id for kind, id in entries if kind == wanted]
+        ids = [entry.id for entry in page if entry.kind == wanted]
         known = section.get_many(ids)
         found |= {id: known.get(id) or section.get(id) for id in ids}  # which raises NotFound
     return found
+
+
+def refs_of(entry: Entry, record: Submission | Stream | None) -> tuple[Ref, ...]:
+    """An entry's value and its attachments."""
+    attachments = record.attachments if isinstance(record, Submission) else ()
+    return (entry.ref, *attachments) if entry.ref else ()
 
 
 def expired_attachments(store: Store, submissions: Iterable[Submission]) -> set[str]:
@@ -151,10 +163,10 @@ class Item:
         return wording.excerpt(label(ref) if ref.kind == "bytes" else ref.preview, length)
 
 
-def describe(store: Store, entries: list[Entry], now: datetime) -> Iterator[Item]:
-    work = work_of(store, [(entry.kind, entry.id) for entry in entries])
+def describe(store: Store, page: list[Entry], now: datetime) -> Iterator[Item]:
+    work = work_of(store, page)
     gone = expired_attachments(store, [w for w in work.values() if isinstance(w, Submission)])
-    for entry in entries:
+    for entry in page:
         record, written = work.get(entry.id), entry.ref.expires_at if entry.ref else None
         submission = record if isinstance(record, Submission) else None
         attachments = submission.attachments if submission else ()

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from ebbstore import NotFound, Ref, Store, StreamExpired, ValueExpired
-from ebbstore.report import calls, wording
+from ebbstore.report import calls, items, wording
 from ebbstore.ui import query
 
 PAGE_BYTES = 2**16
@@ -44,22 +44,13 @@ class Shown:
 def find(store: Store, id: str) -> tuple[Ref, str]:
     """A ref by its id, and its conversation."""
     owner = id.partition(".")[0]
-    refs: tuple[Ref | None, ...] = ()
     with suppress(NotFound):
         (first,) = store.audit.history(owner, limit=1)
-        match first.topic.split(".")[1]:
-            case "submission":
-                submission = store.submissions.get(owner)
-                refs = submission.message, *submission.attachments
-            case "stream":
-                refs = (store.streams.get(owner).message,)
-            case "output":
-                refs = (store.outputs.get(owner).ref,)
-            case "message":
-                refs = (store.messages.get(owner).ref,)
-    for ref in refs:
-        if ref and ref.id == id and first.conversation:
-            return ref, first.conversation
+        if name := first.conversation:
+            (entry,) = store.conversations.fetch(name, [owner], load=lambda _: False)
+            for ref in items.refs_of(entry, items.work_of(store, [entry]).get(owner)):
+                if ref.id == id:
+                    return ref, name
     raise NotFound(f"There is no value {wording.excerpt(id, 80)}, or it was erased.")
 
 
