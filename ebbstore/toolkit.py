@@ -1,5 +1,14 @@
-"""The store's own limits and checks, for those who write an integration or an importer."""
+"""The store's limits, checks and call styles, for those who write an integration or importer."""
 
+import asyncio
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextvars import Context
+from functools import partial, wraps
+from typing import Any, TypeAlias, TypeVar
+
+from ebbstore.api.bridge import finish
+from ebbstore.api.store import AsyncStore, Store
 from ebbstore.domain.checks import MAX_META, MAX_NAME, MAX_TITLE, wrong_type
 from ebbstore.domain.checks import count as check_count
 from ebbstore.domain.checks import duration as check_duration
@@ -8,7 +17,7 @@ from ebbstore.domain.checks import meta as check_meta
 from ebbstore.domain.checks import moment as check_time
 from ebbstore.domain.checks import name as check_name
 from ebbstore.domain.checks import path as check_path
-from ebbstore.domain.errors import LimitExceeded
+from ebbstore.domain.errors import InvalidInput, LimitExceeded
 from ebbstore.domain.generations import check_thread_id, thread_of
 from ebbstore.domain.text import CONTAINERS, compact_json, least_json_size, to_bytes, well_formed
 
@@ -16,6 +25,7 @@ __all__ = [
     "MAX_META",
     "MAX_NAME",
     "MAX_TITLE",
+    "Bridge",
     "check_count",
     "check_duration",
     "check_flag",
@@ -31,7 +41,70 @@ __all__ = [
     "wrong_type",
 ]
 
+T = TypeVar("T")
+Operation: TypeAlias = Coroutine[Any, Any, T]
+
 _MAX_JSON = 2 * 2**30
+
+
+class Bridge:
+    """Lets an adapter be written once, as coroutines on `store`, for both call styles.
+
+    It takes a Store only with `allow_blocking`. Those coroutines then block, and never suspend.
+    """
+
+    def __init__(self, store: Store | AsyncStore, *, allow_blocking: bool = False) -> None:
+        check_flag(allow_blocking, "allow_blocking")
+        if not isinstance(store, Store | AsyncStore if allow_blocking else AsyncStore):
+            wanted = "a Store or an AsyncStore" if allow_blocking else "an AsyncStore"
+            raise wrong_type("store", wanted, store)
+        self._blocks = isinstance(store, Store)
+        self.store: AsyncStore = store._inner if isinstance(store, Store) else store
+
+    @staticmethod
+    def methods(method: Callable[..., Operation[Any]]) -> tuple[Any, Any]:
+        """The blocking and the async form of a method, for a class whose objects have `bridge`."""
+
+        def blocking(self: Any, /, *args: Any, **options: Any) -> Any:
+            return self.bridge.run_blocking(partial(method, self, *args, **options))
+
+        async def awaited(self: Any, /, *args: Any, **options: Any) -> Any:
+            return await self.bridge.run(partial(method, self, *args, **options))
+
+        return wraps(method)(blocking), wraps(method)(awaited)
+
+    async def run(self, start: Callable[[], Operation[T]]) -> T:
+        """Run an operation without stopping the event loop."""
+        return await (asyncio.to_thread(self.run_blocking, start) if self._blocks else start())
+
+    def run_blocking(self, start: Callable[[], Operation[T]]) -> T:
+        """Run an operation in this thread."""
+        if self._blocks:
+            return finish(start())
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            raise InvalidInput(
+                "On an AsyncStore, a blocking call would stop the event loop that it waits for. "
+                "Use its async form, such as ainvoke or aget_state, or open a Store."
+            )
+        return asyncio.run(start())
+
+    async def wait(self, future: Future[T]) -> T:
+        """Wait for another thread or task."""
+        return future.result() if self._blocks else await asyncio.wrap_future(future)
+
+    async def outside_batch(self, write: Operation[T]) -> T:
+        """Commit apart from the caller's batch, where the adapter's next read would miss it."""
+        if self._blocks:
+            return Context().run(finish, write)
+        return await asyncio.create_task(write, context=Context())
+
+    async def to_the_end(self, write: Operation[T]) -> T:
+        """As `outside_batch`, but a cancellation takes effect only once the outcome is final."""
+        return await self.store._runtime.to_the_end(self.outside_batch(write))
 
 
 def _json(value: object) -> str:

@@ -20,7 +20,6 @@ from claude_agent_sdk import (
 )
 
 from ebbstore import AsyncStore, Erased, InvalidInput, LimitExceeded, Meta
-from ebbstore.integrations.access import Access
 from ebbstore.integrations.items import Item
 from ebbstore.integrations.journal import Draft, Journals, RunState
 from ebbstore.integrations.tool_results import (
@@ -31,7 +30,7 @@ from ebbstore.integrations.tool_results import (
     load_all,
     split,
 )
-from ebbstore.toolkit import check_json, check_name, check_thread_id, wrong_type
+from ebbstore.toolkit import Bridge, check_json, check_name, check_thread_id, wrong_type
 
 _MAIN = ""  # the subpath of the main transcript
 _CALL_SEARCH_LIMIT = 50
@@ -43,7 +42,7 @@ class EbbSessionStore(SessionStore):
     """A session and its subagents are one conversation. `keep` replaces Retention.outputs."""
 
     def __init__(self, store: AsyncStore, *, keep: timedelta | None = None) -> None:
-        self._store, self._sessions = store, Journals(_Session, Access(store), keep)
+        self._store, self._sessions = store, Journals(_Session, Bridge(store), keep)
         # With `fork_session=True`, a fork names no source, but repeats the uuids just loaded.
         self._loaded = OrderedDict[str, str]()
 

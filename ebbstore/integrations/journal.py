@@ -28,9 +28,8 @@ from ebbstore import (
     ValueExpired,
 )
 from ebbstore.integrations import naming
-from ebbstore.integrations.access import Access, Operation
 from ebbstore.integrations.items import Item, item_of, newest_first, value_of
-from ebbstore.toolkit import check_duration, thread_of
+from ebbstore.toolkit import Bridge, Operation, check_duration, thread_of
 
 T = TypeVar("T")
 J = TypeVar("J", bound="Journal")
@@ -89,8 +88,8 @@ class Journal(ABC):
     MARK: ClassVar[str]
     ROLE: ClassVar[str]  # of the records
 
-    def __init__(self, access: Access, id: str, keep: timedelta | None) -> None:
-        self.id, self.store, self._access, self._keep = id, access.store, access, keep
+    def __init__(self, bridge: Bridge, id: str, keep: timedelta | None) -> None:
+        self.id, self.store, self._bridge, self._keep = id, bridge.store, bridge, keep
         self.name = id if thread_of(id) == id else ""  # of its conversation, until `refresh` knows
         self._restores = 0
         self._exists = self._is_paused = self._is_erased_when_idle = False
@@ -228,7 +227,7 @@ class Journal(ABC):
             # Only now can it be read whether the store gives new conversations a retention.
             self._note(await self.store.conversations.get(self.name))
             if self._pauses(state) and not self._is_paused:
-                await self._access.outside_batch(self.store.conversations.pause(self.name))
+                await self._bridge.outside_batch(self.store.conversations.pause(self.name))
                 self._is_paused = True
         self.is_warm = not retract
 
@@ -243,7 +242,7 @@ class Journal(ABC):
     async def _send(self, write: Operation[T]) -> T:
         """Runs a write. A deleted thread goes on elsewhere, but any other erasure is final."""
         try:
-            return await self._access.outside_batch(write)
+            return await self._bridge.outside_batch(write)
         except Erased:
             if await self.store.conversations.of_thread(self.id) == self.name:
                 raise
@@ -313,15 +312,15 @@ class Journal(ABC):
 
     async def erase(self) -> None:
         """Deletes the thread, which may then begin anew with the same owner and retention."""
-        await self._access.outside_batch(self.store.conversations.delete_thread(self.id))
+        await self._bridge.outside_batch(self.store.conversations.delete_thread(self.id))
         await self.refresh()
 
 
 class Journals(Generic[J]):
     """The journals that were used last. Each use first checks its journal against the store."""
 
-    def __init__(self, kind: type[J], access: Access, keep: timedelta | None) -> None:
-        self._kind, self._access = kind, access
+    def __init__(self, kind: type[J], bridge: Bridge, keep: timedelta | None) -> None:
+        self._kind, self._bridge = kind, bridge
         self._keep = None if keep is None else check_duration(keep, "keep")
         self._cached = OrderedDict[str, J]()
         self._foreign: dict[int, tuple[int, datetime]] = {}
@@ -340,7 +339,7 @@ class Journals(Generic[J]):
             before, journal.last_user = journal.last_user, done
         try:
             if before and not before.done():
-                await self._access.wait(before)
+                await self._bridge.wait(before)
             for _ in _tries(id):
                 with suppress(Stale):
                     if read or not journal.is_warm:
@@ -356,7 +355,7 @@ class Journals(Generic[J]):
                 done.set_result(None)
 
     def _take(self, id: str) -> J:
-        journal = self._cached.pop(id, None) or self._kind(self._access, id, self._keep)
+        journal = self._cached.pop(id, None) or self._kind(self._bridge, id, self._keep)
         weight = sum([other.weight for other in self._cached.values()])
         count, unwanted = len(self._cached), []
         for other in self._cached.values():
@@ -372,13 +371,13 @@ class Journals(Generic[J]):
 
     async def last_records(self, prefix: str = "") -> AsyncIterator[Last]:
         """Each thread whose id has the prefix, with its last record."""
-        async for page in naming.threads(self._access.store, prefix):
+        async for page in naming.threads(self._bridge.store, prefix):
             for last in (await self.last_records_of(page)).values():
                 yield last
 
     async def last_records_of(self, conversations: Iterable[Conversation]) -> dict[str, Last]:
         """By name. A record ends each commit, so only the host's own entries can follow it."""
-        store, mark, found = self._access.store, self._kind.MARK, dict[str, Last]()
+        store, mark, found = self._bridge.store, self._kind.MARK, dict[str, Last]()
 
         def is_record(entry: Entry) -> bool:
             return "commit" in (entry.meta or {}).get(mark, ())

@@ -59,6 +59,7 @@ JSON = Kind(
 THREAD = Kind("chat", {**NAME.refused, LimitExceeded: ["n" * 241]}, ("🙂" * 240,))
 BY_NAME = {
     "agent": OBJECT,
+    "allow_blocking": FLAG,
     "approval_timeout": DURATION.or_none(),
     "attempt": OBJECT,
     "chat": OBJECT,

@@ -2,12 +2,12 @@
 
 import builtins
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from datetime import timedelta
-from functools import partial, wraps
+from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -23,34 +23,18 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ebbstore import AsyncStore, Erased, InvalidInput, Store
-from ebbstore.integrations.access import Access, BlockingAccess
 from ebbstore.integrations.journal import Journals
 from ebbstore.integrations.langgraph.early import EarlyWrites
 from ebbstore.integrations.langgraph.runs import Runs
 from ebbstore.integrations.langgraph.thread import Step, Thread, config_of
 from ebbstore.integrations.langgraph.unpacking import Unpacker
-from ebbstore.toolkit import check_count, check_thread_id, wrong_type
+from ebbstore.toolkit import Bridge, check_count, check_thread_id, wrong_type
 
-P = ParamSpec("P")
-T = TypeVar("T")
-Method = Callable[Concatenate["EbbSaver", P], Coroutine[Any, Any, T]]
 Found = tuple[str, str, str]  # a checkpoint's id, namespace and thread
 
 _LARGEST_PAGE = 256
 
 logger = logging.getLogger("ebbstore")
-
-
-def _both(method: Method[P, T]) -> tuple[Any, Any]:
-    """The blocking form and the async form. LangGraph reads their signatures."""
-
-    def blocking(self: "EbbSaver", /, *args: P.args, **options: P.kwargs) -> T:
-        return self._access.run_blocking(partial(method, self, *args, **options))
-
-    async def awaited(self: "EbbSaver", /, *args: P.args, **options: P.kwargs) -> T:
-        return await self._access.run(partial(method, self, *args, **options))
-
-    return wraps(method)(blocking), wraps(method)(awaited)
 
 
 class EbbSaver(BaseCheckpointSaver[Any]):
@@ -71,11 +55,9 @@ class EbbSaver(BaseCheckpointSaver[Any]):
         keep: timedelta | None = None,
         serde: SerializerProtocol | None = None,
     ) -> None:
-        if not isinstance(store, Store | AsyncStore):
-            raise wrong_type("store", "a Store or an AsyncStore", store)
         super().__init__(serde=serde)
-        self._access = BlockingAccess(store) if isinstance(store, Store) else Access(store)
-        self._threads = Journals(Thread, self._access, keep)
+        self.bridge = Bridge(store, allow_blocking=True)
+        self._threads = Journals(Thread, self.bridge, keep)
         self._runs, self._early = Runs(), EarlyWrites()
 
     def get_next_version(self, current: int | str | None, channel: None) -> int | str:
@@ -86,7 +68,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
 
     async def _conversation(self, thread_id: str) -> str:
         """The conversation that holds the thread now."""
-        return await self._access.store.conversations.of_thread(_id(thread_id))
+        return await self.bridge.store.conversations.of_thread(_id(thread_id))
 
     async def _get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         async def load(thread: Thread) -> CheckpointTuple | None:
@@ -175,7 +157,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
     async def _copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Fork the conversation. Raises Conflict if the target exists."""
         source = await self._conversation(source_thread_id)
-        if (found := await self._access.store.conversations.get(source)) and found.entries:
+        if (found := await self.bridge.store.conversations.get(source)) and found.entries:
             await self._threads.use(_id(target_thread_id), lambda new: new.fork_from(source))
 
     async def _prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
@@ -248,8 +230,8 @@ class EbbSaver(BaseCheckpointSaver[Any]):
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
         search = partial(self._matching, config, filter, before, limit)
-        for page in _pages(self._access.run_blocking(search)):
-            yield from self._access.run_blocking(partial(self._load, *page))
+        for page in _pages(self.bridge.run_blocking(search)):
+            yield from self.bridge.run_blocking(partial(self._load, *page))
 
     async def alist(
         self,
@@ -260,19 +242,19 @@ class EbbSaver(BaseCheckpointSaver[Any]):
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
         search = partial(self._matching, config, filter, before, limit)
-        for page in _pages(await self._access.run(search)):
-            for each in await self._access.run(partial(self._load, *page)):
+        for page in _pages(await self.bridge.run(search)):
+            for each in await self.bridge.run(partial(self._load, *page)):
                 yield each
 
-    conversation, aconversation = _both(_conversation)
-    get_tuple, aget_tuple = _both(_get_tuple)
-    put, aput = _both(_put)
-    put_writes, aput_writes = _both(_put_writes)
-    get_delta_channel_history, aget_delta_channel_history = _both(_delta_history)
-    delete_thread, adelete_thread = _both(_delete_thread)
-    copy_thread, acopy_thread = _both(_copy_thread)
-    prune, aprune = _both(_prune)
-    delete_for_runs, adelete_for_runs = _both(_delete_for_runs)
+    conversation, aconversation = Bridge.methods(_conversation)
+    get_tuple, aget_tuple = Bridge.methods(_get_tuple)
+    put, aput = Bridge.methods(_put)
+    put_writes, aput_writes = Bridge.methods(_put_writes)
+    get_delta_channel_history, aget_delta_channel_history = Bridge.methods(_delta_history)
+    delete_thread, adelete_thread = Bridge.methods(_delete_thread)
+    copy_thread, acopy_thread = Bridge.methods(_copy_thread)
+    prune, aprune = Bridge.methods(_prune)
+    delete_for_runs, adelete_for_runs = Bridge.methods(_delete_for_runs)
 
 
 def _pages(found: list[Found]) -> Iterator[tuple[str, list[Found]]]:

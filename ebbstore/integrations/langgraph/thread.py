@@ -18,12 +18,12 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ebbstore import Erased, Meta
-from ebbstore.integrations.access import Access
 from ebbstore.integrations.items import Item
 from ebbstore.integrations.journal import RunState
 from ebbstore.integrations.langgraph.packing import Contents, Packed, Packer
 from ebbstore.integrations.langgraph.runs import Run, state_after, state_at
 from ebbstore.integrations.langgraph.unpacking import Unpacker
+from ebbstore.toolkit import Bridge
 
 
 class Write(NamedTuple):
@@ -57,8 +57,8 @@ def config_of(thread_id: object, ns: str, id: str) -> RunnableConfig:
 class Thread(Contents):
     MARK, ROLE = "langgraph", "checkpoint"
 
-    def __init__(self, access: Access, id: str, keep: timedelta | None) -> None:
-        super().__init__(access, id, keep)
+    def __init__(self, bridge: Bridge, id: str, keep: timedelta | None) -> None:
+        super().__init__(bridge, id, keep)
         self._erased: set[str] = set()
         self.may_be_running = True  # false from an erasure until a run could have begun
 

@@ -6,13 +6,15 @@ from typing import Any
 
 from ebbstore import AsyncAttempt, AsyncStore, Conflict
 from ebbstore.integrations.openai_agents import sdk
-from ebbstore.integrations.openai_agents.edits import Edits, uncancellable
+from ebbstore.integrations.openai_agents.edits import Edits
 from ebbstore.integrations.openai_agents.history import Stored
 from ebbstore.integrations.session_items import Item, pack
+from ebbstore.toolkit import Bridge
 
 
 class Compactable(ABC):
     _store: AsyncStore
+    _bridge: Bridge
     _attempt: AsyncAttempt | None
     _edits: Edits
     _read_ids: list[str] | None = None  # of the history that a compaction last read afresh
@@ -46,7 +48,7 @@ class Compactable(ABC):
         window = found[-limit:]
 
         async def replace_suffix(start: int, output: list[Any]) -> bool:
-            return await uncancellable(self._replace_suffix(window[start:], output))
+            return await self._bridge.to_the_end(self._replace_suffix(window[start:], output))
 
         return sdk.snapshot(await self._load(window), len(found) <= limit, replace_suffix)
 
@@ -54,7 +56,7 @@ class Compactable(ABC):
         """False would have the SDK clear the history, so a replacement that gives way is True."""
         if self._transforms_items():
             return False
-        await uncancellable(self._replace_all(items))
+        await self._bridge.to_the_end(self._replace_all(items))
         return True
 
     async def _read_afresh(self, limit: int | None) -> tuple[list[Item], bool]:

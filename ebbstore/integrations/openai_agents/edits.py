@@ -1,13 +1,10 @@
 """Writes a history. Each method joins the caller's batch."""
 
-import asyncio
 import secrets
-from collections.abc import Coroutine, Sequence
-from contextlib import suppress
-from contextvars import Context
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from ebbstore import AsyncAttempt, AsyncStore, Message, Meta, Output, Value
 from ebbstore.integrations import session_items
@@ -15,7 +12,6 @@ from ebbstore.integrations.openai_agents import results
 from ebbstore.integrations.openai_agents.history import REMOVED, WRITER, History, Stored, Unfinished
 from ebbstore.integrations.session_items import MARK, STANDS_FOR, Item, Packed
 
-T = TypeVar("T")
 _RECENT = 16
 
 
@@ -125,21 +121,3 @@ class _Unfenced:
 
     async def retract(self, *ids: str) -> None:
         await self._store.conversations.retract(self._conversation, *ids)
-
-
-async def uncancellable(write: Coroutine[Any, Any, T]) -> T:
-    """After a cancelled write the SDK reads the history to learn the outcome, so it must be final.
-
-    The empty context keeps the write out of the caller's batch, where the next read would miss it.
-    """
-    task = asyncio.create_task(write, context=Context())
-    try:
-        await asyncio.wait([task])
-    except asyncio.CancelledError:
-        while not task.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([task])
-        if not task.cancelled():
-            task.exception()  # or asyncio would log it as never retrieved
-        raise
-    return task.result()

@@ -10,12 +10,12 @@ from ebbstore import AsyncAttempt, AsyncStore, Conflict, InvalidInput, NotFound,
 from ebbstore.integrations import session_items
 from ebbstore.integrations.openai_agents import saved_states, sdk
 from ebbstore.integrations.openai_agents.compaction import Compactable
-from ebbstore.integrations.openai_agents.edits import Edits, uncancellable
+from ebbstore.integrations.openai_agents.edits import Edits
 from ebbstore.integrations.openai_agents.history import History, Stored, Unfinished, is_unlimited
 from ebbstore.integrations.openai_agents.loading import Loader
 from ebbstore.integrations.openai_agents.question import question
 from ebbstore.integrations.session_items import Item, is_encrypted, not_encrypted, pack
-from ebbstore.toolkit import check_count, check_duration, check_name, wrong_type
+from ebbstore.toolkit import Bridge, check_count, check_duration, check_name, wrong_type
 
 if TYPE_CHECKING:
     from agents import RunState, SessionSettings, TResponseInputItem
@@ -53,8 +53,8 @@ class EbbSession(Compactable):
         session_settings: "SessionSettings | dict[str, Any] | None" = None,
         preview_over: int | None = None,
     ) -> None:
-        if not isinstance(store, AsyncStore):
-            raise wrong_type("store", "an AsyncStore", store)
+        # After a cancelled write the SDK reads the history to learn the outcome: see `to_the_end`.
+        self._bridge = Bridge(store)
         self.session_id = check_name(conversation, "conversation")
         if attempt is not None and not isinstance(attempt, AsyncAttempt):
             raise wrong_type("attempt", "an attempt of an AsyncStore", attempt)
@@ -100,15 +100,15 @@ class EbbSession(Compactable):
             if is_encrypted(item):
                 self._allow_encrypted()
         if items:
-            await uncancellable(self._add(cast(list[Item], items)))
+            await self._bridge.to_the_end(self._add(cast(list[Item], items)))
 
     async def pop_item(self) -> "TResponseInputItem | None":
         """Retract the last item, and give it."""
-        return cast("TResponseInputItem | None", await uncancellable(self._pop()))
+        return cast("TResponseInputItem | None", await self._bridge.to_the_end(self._pop()))
 
     async def clear_session(self) -> None:
         """Retract every item. They stay in the log: to delete a chat, erase its conversation."""
-        await uncancellable(self._clear())
+        await self._bridge.to_the_end(self._clear())
 
     async def output(self, call_id: str) -> Output:
         """The output that holds the whole result of a call, also after compaction."""
@@ -139,7 +139,7 @@ class EbbSession(Compactable):
         if await saved_states.were_acted_on(self._store, self.session_id, waiting):
             return []
         await saved_states.require_current(self._store, self.session_id, sdk.last_calls(state))
-        await uncancellable(self._note_resuming(waiting))
+        await self._bridge.to_the_end(self._note_resuming(waiting))
         return state
 
     def close(self) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 from ebbstore import AsyncAttempt, Submission
 from ebbstore.integrations import session_items
 from ebbstore.integrations.openai_agents import question
-from ebbstore.integrations.openai_agents.edits import uncancellable
 from ebbstore.integrations.openai_agents.guardrails import Guardrails
 from ebbstore.integrations.openai_agents.history import Stored, Unfinished, stored
 from ebbstore.integrations.openai_agents.session import EbbSession
@@ -109,18 +108,20 @@ class TurnSession(EbbSession):
         packed = self._pack(result, [])
         if failed:  # the item does not say so, and the report marks failed calls
             packed = replace(packed, meta={**packed.meta, "is_error": True})
-        await uncancellable(self._add_ahead(response, result["call_id"], packed))
+        await self._bridge.to_the_end(self._add_ahead(response, result["call_id"], packed))
 
     async def add_notice(self, response: list[Item], result: Item) -> None:
         """Store what later turns read of a call, unless its result comes to replace that."""
         meta = {MARK: {}, _UNTIL: result["call_id"], "is_error": True}
         notice = Packed(False, "session", result, meta)
-        await uncancellable(self._add_ahead(response, result["call_id"], notice))
+        await self._bridge.to_the_end(self._add_ahead(response, result["call_id"], notice))
 
     async def keep_text(self, response: list[Item]) -> None:
         """Store a response that the run was stopped in, since the page shows its text."""
         if any(item.get("role") == "assistant" for item in response):
-            await uncancellable(self._keep_text([self._pack(item, []) for item in response]))
+            await self._bridge.to_the_end(
+                self._keep_text([self._pack(item, []) for item in response])
+            )
 
     async def _keep_text(self, response: list[Packed]) -> None:
         async with self._lock:

@@ -19,11 +19,10 @@ from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 from ebbstore import AsyncStore, NotFound
 from ebbstore.integrations import naming
-from ebbstore.integrations.access import Access
 from ebbstore.integrations.journal import Draft, Journals
 from ebbstore.integrations.pydantic_ai.chat import Chat, drafts_of, record_of
 from ebbstore.integrations.tool_results import load_all
-from ebbstore.toolkit import check_count, check_thread_id
+from ebbstore.toolkit import Bridge, check_count, check_thread_id
 
 T = TypeVar("T")
 
@@ -37,7 +36,7 @@ class EbbConversationStore(ConversationStore):
     """
 
     def __init__(self, store: AsyncStore, *, keep: timedelta | None = None) -> None:
-        self._store, self._journals = store, Journals(Chat, Access(store), keep)
+        self._store, self._journals = store, Journals(Chat, Bridge(store), keep)
         # Pydantic AI asks for an entry by its id alone, just after reading what points at it.
         self._hints = OrderedDict[str, str]()
 

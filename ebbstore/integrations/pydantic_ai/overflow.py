@@ -4,10 +4,15 @@ from contextlib import suppress
 from datetime import timedelta
 
 from ebbstore import AsyncStore, NotFound, Value, ValueExpired
-from ebbstore.integrations.access import Access
 from ebbstore.integrations.items import newest_first
 from ebbstore.integrations.pydantic_ai.chat import Chat
-from ebbstore.toolkit import check_duration, check_name, check_thread_id, wrong_type
+from ebbstore.toolkit import (
+    Bridge,
+    check_duration,
+    check_name,
+    check_thread_id,
+    wrong_type,
+)
 
 
 class EbbOverflowStore:
@@ -16,7 +21,7 @@ class EbbOverflowStore:
     def __init__(
         self, store: AsyncStore, conversation: str, *, keep: timedelta | None = None
     ) -> None:
-        self._access, self._id = Access(store), check_thread_id(conversation, "conversation")
+        self._bridge, self._id = Bridge(store), check_thread_id(conversation, "conversation")
         self._keep = None if keep is None else check_duration(keep, "keep")
 
     async def write(self, key: str, data: bytes) -> str:
@@ -27,16 +32,16 @@ class EbbOverflowStore:
         value: Value = data
         with suppress(UnicodeDecodeError):
             value = data.decode()  # text has a preview
-        store = self._access.store
+        store = self._bridge.store
         name = await store.conversations.of_thread(self._id)
-        await self._access.outside_batch(
+        await self._bridge.outside_batch(
             store.outputs.record(name, value, tool="overflow", meta=meta, keep=self._keep)
         )
         return key
 
     async def read(self, handle: str) -> bytes:
         """Raises FileNotFoundError if the output is unknown to this conversation, or is gone."""
-        store, mark = self._access.store, Chat.MARK
+        store, mark = self._bridge.store, Chat.MARK
         async for item in newest_first(store, await store.conversations.of_thread(self._id), mark):
             if item.note == {"handle": handle}:
                 try:
