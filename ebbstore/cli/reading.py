@@ -14,9 +14,11 @@ from ebbstore import Store
 from ebbstore.cli import options, terminal
 from ebbstore.cli.options import After, IdleSince, Json, Owner, Url, Values
 from ebbstore.cli.terminal import emit, note, say
+from ebbstore.integrations.items import newest_first
 from ebbstore.report import items, wording
 from ebbstore.report.items import Item
 from ebbstore.report.wording import size
+from ebbstore.toolkit import Bridge
 
 _INDENT = " " * 8
 
@@ -76,12 +78,15 @@ def show(
 
 
 def _before_newest(store: Store, conversation: str, count: int) -> int:
-    edge = sys.maxsize
-    while count and (
-        page := store.conversations.timeline(conversation, before=edge, limit=min(count, 100))
-    ):
-        edge, count = page[0].position, count - len(page)
-    return edge - 1
+    async def find() -> int:
+        left = count
+        async for entry in newest_first(bridge.store, conversation, count):
+            if not (left := left - 1):
+                return entry.position - 1
+        return 0
+
+    bridge = Bridge(store, allow_blocking=True)
+    return bridge.run_blocking(find)
 
 
 def status_style(item: Item) -> str:

@@ -1,13 +1,14 @@
-"""The entries that belong to one adapter: those whose meta has its mark."""
+"""Pages through timelines, and picks out an adapter's entries: those whose meta has its mark."""
 
 import json
 import sys
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from ebbstore import AsyncStore, Entry, Meta, Ref
-from ebbstore.integrations.naming import PAGE
+
+PAGE = 500
 
 
 class Item(NamedTuple):
@@ -34,18 +35,42 @@ async def value_of(store: AsyncStore, item: Item) -> Any:
     return ref.preview if ref.kind == "text" else json.loads(ref.preview)
 
 
-async def entries_newest_first(
-    store: AsyncStore, name: str, size: int = 100
-) -> AsyncGenerator[Entry]:
-    """`size` is that of the first page."""
-    before = sys.maxsize
-    while page := await store.conversations.timeline(name, before=before, limit=size):
+def no_sidecars(entry: Entry) -> bool:
+    """A `load` for `fetch`."""
+    return False
+
+
+async def pages_newest_first(
+    store: AsyncStore, name: str, size: int, largest: int = PAGE, *, hidden: bool = False
+) -> AsyncIterator[list[Entry]]:
+    """Each page is oldest first. They grow from `size`, since most callers stop soon."""
+    before, timeline = sys.maxsize, store.conversations.timeline
+    while page := await timeline(name, before=before, limit=min(size, largest), hidden=hidden):
+        yield page
+        if len(page) < min(size, largest):
+            return
+        before, size = page[0].position, 16 * len(page)
+
+
+async def newest_first(
+    store: AsyncStore, name: str, size: int = 16, *, after: int = 0, hidden: bool = False
+) -> AsyncIterator[Entry]:
+    async for page in pages_newest_first(store, name, size, hidden=hidden):
         for entry in reversed(page):
+            if entry.position <= after:
+                return
             yield entry
-        before, size = page[0].position, min(8 * size, PAGE)
 
 
-async def newest_first(store: AsyncStore, name: str, mark: str) -> AsyncIterator[Item]:
-    async for entry in entries_newest_first(store, name, 16):
+async def all_entries(store: AsyncStore, name: str, after: int = 0) -> AsyncIterator[Entry]:
+    """Oldest first, with the hidden ones."""
+    while page := await store.conversations.timeline(name, after=after, limit=PAGE, hidden=True):
+        for entry in page:
+            yield entry
+        after = page[-1].position
+
+
+async def marked_newest_first(store: AsyncStore, name: str, mark: str) -> AsyncIterator[Item]:
+    async for entry in newest_first(store, name):
         if item := item_of(entry, mark):
             yield item

@@ -16,6 +16,7 @@ from enum import Enum, auto
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from ebbstore import (
+    AsyncStore,
     Conflict,
     Conversation,
     Entry,
@@ -27,8 +28,7 @@ from ebbstore import (
     Value,
     ValueExpired,
 )
-from ebbstore.integrations import naming
-from ebbstore.integrations.items import Item, item_of, newest_first, value_of
+from ebbstore.integrations.items import Item, item_of, marked_newest_first, no_sidecars, value_of
 from ebbstore.toolkit import Bridge, Operation, check_duration, thread_of
 
 T = TypeVar("T")
@@ -38,6 +38,7 @@ _CACHED_THREADS = 256
 _CACHED_BYTES = 128 * 2**20
 _FOREIGN = 100_000
 _PAGE = 4096
+_NAMES, _THREADS = 8192, 1024  # conversations that are listed, and then read, at once
 _TRIES = 4096  # each is lost to another writer's commit, or to the key of a retracted record
 _TAILS = (1, 16)  # how many entries a listing reads of all conversations at once
 _ENTRY_BYTES = 2000  # about what an entry takes in memory, beside its text
@@ -140,7 +141,7 @@ class Journal(ABC):
         ids = [item.id for item in items if item.ref.expires_at]
         try:
             fetch = self.store.conversations.fetch
-            found = await fetch(self.name, ids, load=_nothing) if ids else []
+            found = await fetch(self.name, ids, load=no_sidecars) if ids else []
         except NotFound:  # erased meanwhile
             raise Stale from None
         return {entry.id: entry.at if entry.expired else entry.expires_at for entry in found}
@@ -371,7 +372,7 @@ class Journals(Generic[J]):
 
     async def last_records(self, prefix: str = "") -> AsyncIterator[Last]:
         """Each thread whose id has the prefix, with its last record."""
-        async for page in naming.threads(self._bridge.store, prefix):
+        async for page in _with_prefix(self._bridge.store, prefix):
             for last in (await self.last_records_of(page)).values():
                 yield last
 
@@ -403,7 +404,7 @@ class Journals(Generic[J]):
             ]
         for each in left:
             with suppress(NotFound):  # erased meanwhile
-                async for item in newest_first(store, each.id, mark):
+                async for item in marked_newest_first(store, each.id, mark):
                     if "commit" in item.note:
                         found[each.id] = _last(each, item.at, await value_of(store, item))
                         break
@@ -417,8 +418,15 @@ class Journals(Generic[J]):
             self._foreign[conversation.token] = _state(conversation)
 
 
-def _nothing(entry: Entry) -> bool:
-    return False
+async def _with_prefix(store: AsyncStore, prefix: str) -> AsyncIterator[list[Conversation]]:
+    """Pages of the conversations with the prefix. Names are encrypted, so it reads them all."""
+    last = None
+    while page := await store.conversations.list(after=last, limit=_NAMES):
+        last, chosen = page[-1], [each for each in page if each.id.startswith(prefix)]
+        for start in range(0, len(chosen), _THREADS):
+            yield chosen[start : start + _THREADS]
+        if len(page) < _NAMES:
+            return
 
 
 def _state(conversation: Conversation) -> tuple[int, datetime]:

@@ -5,7 +5,7 @@ import json
 import re
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -25,7 +25,7 @@ from ebbstore import (
     ValueExpired,
 )
 from ebbstore.integrations.following import Reveal, describe_waits, for_a_browser
-from ebbstore.integrations.items import entries_newest_first
+from ebbstore.integrations.items import newest_first
 from ebbstore.toolkit import check_flag, check_name
 from ebbstore.web.responses import BadCursor, Events, Frame
 
@@ -90,9 +90,9 @@ class _ConversationEvents(Events):
 
     async def _hidden(self, ids: set[str]) -> set[str]:
         """Those that are not on the timeline. Live streams are near its end."""
-        async with aclosing(entries_newest_first(self._store, self._id)) as entries:
-            while ids and (entry := await anext(entries, None)):
-                ids.discard(entry.id)
+        entries = newest_first(self._store, self._id, 100)
+        while ids and (entry := await anext(entries, None)):
+            ids.discard(entry.id)
         return ids
 
     async def _check_stream(self, id: str, held: int) -> None:

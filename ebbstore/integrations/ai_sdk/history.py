@@ -1,6 +1,5 @@
 """A chat's last turns as UI messages, in a few reads however many there are."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from ebbstore.integrations.ai_sdk import turns
 from ebbstore.integrations.ai_sdk.parts import UI, fold, whole_part
 from ebbstore.integrations.ai_sdk.telling import Telling
 from ebbstore.integrations.following import Ended, Happening, Result, Reveal, given_message
+from ebbstore.integrations.items import pages_newest_first
 
 _Streams: TypeAlias = dict[str, tuple[Stream, list[Chunk] | None]]
 
@@ -52,10 +52,7 @@ async def _last_turns(
 ) -> tuple[list[Entry], list[Entry], dict[str, Submission]]:
     """The entries that begin the turns, all entries since the first, and the turns' records."""
     heads, entries, records = list[Entry](), list[Entry](), dict[str, Submission]()
-    size = _ENTRIES_PER_TURN * limit
-    while True:
-        size, before = min(size, _LARGEST_PAGE), entries[0] if entries else sys.maxsize
-        page = await store.conversations.timeline(name, before=before, limit=size)
+    async for page in pages_newest_first(store, name, _ENTRIES_PER_TURN * limit, _LARGEST_PAGE):
         entries[:0], starts = page, [e for e in page if _begins_a_turn(e) and reveal.shows(e)]
         while starts and len(heads) < limit:
             starts, last = starts[: len(heads) - limit], starts[len(heads) - limit :]
@@ -63,9 +60,9 @@ async def _last_turns(
             heads[:0] = [
                 e for e in last if e.id not in records or not turns.is_delayed(records[e.id])
             ]
-        if len(heads) == limit or len(page) < size:
-            return heads, entries, {e.id: records[e.id] for e in heads if e.id in records}
-        size *= 4
+        if len(heads) == limit:
+            break
+    return heads, entries, {e.id: records[e.id] for e in heads if e.id in records}
 
 
 def _begins_a_turn(entry: Entry) -> bool:

@@ -2,15 +2,14 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from typing import Any
 
 from ebbstore import AsyncStore, Conflict, Entry, Ref, Submission, Value, ValueExpired
 from ebbstore.integrations.ai_sdk.requests import ChatRequest
-from ebbstore.integrations.items import entries_newest_first
-from ebbstore.integrations.naming import PAGE
+from ebbstore.integrations.items import PAGE, newest_first
 from ebbstore.integrations.openai_agents import retelling
 from ebbstore.toolkit import check_meta
 
@@ -57,12 +56,11 @@ async def admit(
 
 
 async def _find(store: AsyncStore, conversation: str, id: str) -> str | None:
-    async with aclosing(entries_newest_first(store, conversation)) as entries:
-        async for entry in entries:
-            if message_id(entry) == id:
-                if entry.kind != "submission":
-                    raise Conflict("Only a message that was submitted can be edited or repeated.")
-                return entry.id
+    async for entry in newest_first(store, conversation, 100):
+        if message_id(entry) == id:
+            if entry.kind != "submission":
+                raise Conflict("Only a message that was submitted can be edited or repeated.")
+            return entry.id
     return None
 
 
@@ -70,16 +68,15 @@ async def to_resume(store: AsyncStore, conversation: str) -> list[str]:
     """The unsettled turns and the last one, oldest first. A joined one counts as its host."""
     found = await store.conversations.get(conversation)
     unsettled, ids = found.unsettled if found else 0, list[str]()
-    async with aclosing(entries_newest_first(store, conversation)) as entries:
-        async for entry in entries:
-            if entry.kind != "submission":
-                continue
-            submission = await store.submissions.get(entry.id)
-            unsettled -= not submission.state.settled
-            if not is_delayed(submission) and not (ids and submission.state.settled):
-                ids.append(submission.joined_to or submission.id)
-            if ids and unsettled <= 0:
-                break
+    async for entry in newest_first(store, conversation, 100):
+        if entry.kind != "submission":
+            continue
+        submission = await store.submissions.get(entry.id)
+        unsettled -= not submission.state.settled
+        if not is_delayed(submission) and not (ids and submission.state.settled):
+            ids.append(submission.joined_to or submission.id)
+        if ids and unsettled <= 0:
+            break
     return list(dict.fromkeys(reversed(ids)))
 
 

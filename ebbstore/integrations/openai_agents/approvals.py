@@ -16,6 +16,7 @@ from agents import (
 )
 
 from ebbstore import AsyncAttempt, Conflict, WaitTimeout, events
+from ebbstore.integrations.items import all_entries
 from ebbstore.integrations.openai_agents.history import History
 from ebbstore.integrations.openai_agents.model_steps import Responses
 from ebbstore.integrations.openai_agents.narration import Narration
@@ -47,16 +48,16 @@ class Approvals:
         self._decided: set[str] = set()
 
     async def begin(self) -> None:
-        """Learn what has been asked. It reads the log, since a retry hides earlier requests."""
+        """Learn what has been asked. A retry hides earlier requests, so it reads hidden ones."""
         if not await self._steps.recorded("model:1"):
             return
         store, own = self._attempt.store, self._attempt.submission
         tries = await History(store, own.conversation).tries(own)
         ids = {each.id for each in tries}
-        async for event in store.audit.replay(own.conversation, after=tries[-1].position):
-            if event.data.get("role") == ASKED and event.data.get("submission") in ids:
-                (entry,) = await store.conversations.fetch(own.conversation, [event.data["id"]])
-                await self._remember(entry.value)
+        async for entry in all_entries(store, own.conversation, tries[-1].position):
+            if entry.role == ASKED and entry.submission in ids:
+                (request,) = await store.conversations.fetch(own.conversation, [entry])
+                await self._remember(request.value)
 
     async def _remember(self, request: Item) -> None:
         self._asked[request["signal"]] = request["tool"]

@@ -7,6 +7,7 @@ from typing import Any
 
 from ebbstore import AsyncAttempt, AsyncStore, Entry, Meta, Ref, Submission, Value
 from ebbstore.integrations import session_items
+from ebbstore.integrations.items import newest_first, no_sidecars
 from ebbstore.integrations.session_items import MARK
 from ebbstore.toolkit import check_count
 
@@ -129,15 +130,12 @@ class History:
         return Call(None, later[:answered])
 
     async def output_id(self, call_id: str) -> str | None:
-        """The newest. One that compaction has retracted is only in the log."""
-        async for entry in self.newest_first():
-            if session_items.result_of(entry.meta or {}) == call_id:
-                return entry.id
-        found = None
-        async for event in self._store.audit.replay(self._conversation):
-            if session_items.result_of(event.data.get("meta") or {}) == call_id:
-                found = event.data["id"]
-        return found
+        """The newest that is shown, or else the newest that compaction has retracted."""
+        for hidden in False, True:
+            async for entry in self.newest_first(hidden=hidden):
+                if session_items.result_of(entry.meta or {}) == call_id:
+                    return entry.id
+        return None
 
     async def notes_after(self, position: int) -> list[str]:
         """The notes of removals, from which a retry would put older items back."""
@@ -194,20 +192,11 @@ class History:
         assert note.ref
         value: Any = await self._store.values.read(note.ref)
         ids = [id for _, id, *_ in value["items"]]
-        entries = await self._store.conversations.fetch(self._conversation, ids, load=_nothing)
+        entries = await self._store.conversations.fetch(self._conversation, ids, load=no_sidecars)
         return [item for entry in entries if (item := stored(entry))]
 
-    async def newest_first(self, size: int = 16, after: int = 0) -> AsyncIterator[Entry]:
-        timeline, before = self._store.conversations.timeline, sys.maxsize
-        while True:
-            page = await timeline(self._conversation, before=before, limit=size)
-            for entry in reversed(page):
-                if entry.position <= after:
-                    return
-                yield entry
-            if len(page) < size:
-                return
-            before, size = page[0].position, _PAGE
+    def newest_first(self, size: int = 16, **options: Any) -> AsyncIterator[Entry]:
+        return newest_first(self._store, self._conversation, size, **options)
 
 
 def is_unlimited(limit: object) -> bool:
@@ -217,10 +206,6 @@ def is_unlimited(limit: object) -> bool:
 def writer(entry: Entry) -> str | None:
     """The submission whose attempt made this edit of the history."""
     return entry.submission if entry.meta and WRITER in entry.meta else None
-
-
-def _nothing(_: Entry) -> bool:
-    return False
 
 
 def stored(entry: Entry) -> Stored | None:

@@ -5,7 +5,8 @@ from hashlib import sha256
 
 from ebbstore import AsyncStore, Conflict, Meta
 from ebbstore.integrations import session_items
-from ebbstore.integrations.openai_agents.history import History, stored
+from ebbstore.integrations.items import all_entries, newest_first
+from ebbstore.integrations.openai_agents.history import stored
 
 _RESUMED = "openai_resumed"
 
@@ -16,11 +17,11 @@ def mark(waiting: list[str]) -> Meta:
 
 
 async def were_acted_on(store: AsyncStore, conversation: str, waiting: list[str]) -> bool:
-    """It goes by the log and not the timeline, because compaction retracts results."""
+    """It reads hidden entries too, because compaction retracts results."""
     answered: dict[str, bool] = {}  # for those of the calls that the log has
     note, resumed, led_to_a_result = mark(waiting), False, False
-    async for event in store.audit.replay(conversation):
-        meta = event.data.get("meta") or {}
+    async for entry in all_entries(store, conversation):
+        meta = entry.meta or {}
         if (made := session_items.call_in(meta)) and made.id in waiting:
             answered[made.id] = resumed = led_to_a_result = False
         elif call := session_items.answered_in(meta):
@@ -41,15 +42,15 @@ async def were_acted_on(store: AsyncStore, conversation: str, waiting: list[str]
 async def require_current(store: AsyncStore, conversation: str, calls: set[str]) -> None:
     """The calls must still be in the history, if they ever were, with no user's message after."""
     is_overtaken = False
-    async for entry in History(store, conversation).newest_first():
+    async for entry in newest_first(store, conversation):
         if item := stored(entry):
             if (made := session_items.call_in(item.meta)) and made.id in calls:
                 if is_overtaken:
                     raise _out_of_date("later messages have overtaken its calls")
                 return
             is_overtaken = is_overtaken or item.name == "user" or item.is_question
-    async for event in store.audit.replay(conversation):
-        if (made := session_items.call_in(event.data.get("meta") or {})) and made.id in calls:
+    async for entry in all_entries(store, conversation):
+        if (made := session_items.call_in(entry.meta or {})) and made.id in calls:
             raise _out_of_date("its calls have been removed from the history")
 
 

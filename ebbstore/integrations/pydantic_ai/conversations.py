@@ -18,7 +18,7 @@ from pydantic_ai.conversation_store import (
 from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 from ebbstore import AsyncStore, NotFound
-from ebbstore.integrations import naming
+from ebbstore.integrations.items import PAGE
 from ebbstore.integrations.journal import Draft, Journals
 from ebbstore.integrations.pydantic_ai.chat import Chat, drafts_of, record_of
 from ebbstore.integrations.tool_results import load_all
@@ -70,7 +70,7 @@ class EbbConversationStore(ConversationStore):
     async def _most_recent(self, scope: str | None, most: int) -> list[ConversationRecord] | None:
         """None if one page cannot tell. A second could miss a conversation that is being saved."""
         records: list[ConversationRecord] = []
-        page = await self._store.conversations.list(order="recent", limit=naming.PAGE)
+        page = await self._store.conversations.list(order="recent", limit=PAGE)
         lasts, read = {}, 0
         for index, found in enumerate(page):
             if len(records) == most and records[-1].updated_at > found.active_at:
@@ -84,7 +84,7 @@ class EbbConversationStore(ConversationStore):
                     return None  # the store's clock is behind, so its order proves nothing
                 if scope in (None, record.scope):
                     records = _newest([*records, record], most)
-        return records if len(page) < naming.PAGE else None
+        return records if len(page) < PAGE else None
 
     async def write_record(
         self,

@@ -4,7 +4,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from ebbstore import AsyncStore, NotFound, Value, ValueExpired
-from ebbstore.integrations.items import newest_first
+from ebbstore.integrations.items import marked_newest_first
 from ebbstore.integrations.pydantic_ai.chat import Chat
 from ebbstore.toolkit import (
     Bridge,
@@ -42,7 +42,8 @@ class EbbOverflowStore:
     async def read(self, handle: str) -> bytes:
         """Raises FileNotFoundError if the output is unknown to this conversation, or is gone."""
         store, mark = self._bridge.store, Chat.MARK
-        async for item in newest_first(store, await store.conversations.of_thread(self._id), mark):
+        name = await store.conversations.of_thread(self._id)
+        async for item in marked_newest_first(store, name, mark):
             if item.note == {"handle": handle}:
                 try:
                     async with store.values.open(item.ref) as file:
