@@ -15,7 +15,7 @@ from ebbstore.cli import options, terminal
 from ebbstore.cli.options import After, ConversationName, Json, Url, Values
 from ebbstore.cli.terminal import complain, emit, progress, say
 from ebbstore.events import ConversationErased, ConversationRetained
-from ebbstore.report import items, page, wording
+from ebbstore.report import lookups, page, wording
 from ebbstore.report.wording import counted
 
 Seal = Annotated[
@@ -44,7 +44,7 @@ def log(
     if follow and until is not None:
         raise typer.BadParameter("Give either --follow or --until.")
     with options.reading(url, values) as store:
-        token = None if conversation is None else items.existing(store, conversation).token
+        token = None if conversation is None else lookups.existing(store, conversation).token
         for event in (
             _live(store, token, after)
             if follow

@@ -15,7 +15,7 @@ from ebbstore import Conflict, Conversation, Erased, Pinned, Receipt, StorageErr
 from ebbstore.cli import options
 from ebbstore.cli.options import IdleSince, Json, Names, Owner, Url, Values, Yes
 from ebbstore.cli.terminal import complain, emit, note, progress, say
-from ebbstore.report import items, wording
+from ebbstore.report import lookups, wording
 from ebbstore.report.wording import counted, size
 
 _LISTED = 10
@@ -48,7 +48,7 @@ def erase(
             chosen = _unpinned(options.conversations(store, owner=owner))
         else:
             # Erasing a mistyped name would bar it from use, and remove nothing.
-            named = [items.existing(store, name) for name in dict.fromkeys(new)]
+            named = [lookups.existing(store, name) for name in dict.fromkeys(new)]
             chosen = _idle(store, idle) if idle else _unpinned(named)
         count = _plan(chosen if yes else _listed(chosen), plan)
         if not (count or repeated):

@@ -32,7 +32,7 @@ from ebbstore.cli import options
 from ebbstore.cli.options import ConversationName, Owner, Url, Values
 from ebbstore.cli.terminal import json_line, note, progress
 from ebbstore.importers.exports import FORMAT, VERSION
-from ebbstore.report import items
+from ebbstore.report import lookups
 from ebbstore.report.wording import counted
 
 _PART_BYTES = 2**18
@@ -93,22 +93,22 @@ def _lines(
         names = "id", "owner", "title", "meta", "started_at", "active_at", "holds", "erase_at"
         fields = {name: getattr(found, name) for name in (*names, "retained")}
         yield {"type": "conversation"} | fields
-        for page in items.paged(items.entries(store, found.id, hidden=True)):
-            work = items.work_of(store, page)
-            refs = (ref for entry in page for ref in items.refs_of(entry, work.get(entry.id)))
+        for page in lookups.paged(lookups.entries(store, found.id, hidden=True)):
+            work = lookups.work_of(store, page)
+            refs = (ref for entry in page for ref in lookups.refs_of(entry, work.get(entry.id)))
             files = store.values.open_many(ref for ref in refs if ref.truncated)
             for entry in page:
                 advance("entries", entries := entries + 1, 0)
                 for line in _entry(store, entry, work.get(entry.id), files):
                     expired += line.get("expired", False)
                     yield line
-        items.existing(store, found.id)  # an erasure would have ended its entries early
+        lookups.existing(store, found.id)  # an erasure would have ended its entries early
     yield {"type": "end", "conversations": conversations, "entries": entries, "expired": expired}
 
 
 def _entry(store: Store, entry: Entry, record: Submission | Stream | None, files: _Files) -> _Lines:
     names = "kind", "position", "id", "at", "role", "tool", "purpose", "meta"
-    refs = items.refs_of(entry, record)
+    refs = lookups.refs_of(entry, record)
     yield {
         "type": "entry",
         **{name: getattr(entry, name) for name in names},

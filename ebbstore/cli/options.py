@@ -11,7 +11,7 @@ import typer
 
 from ebbstore import Conversation, InvalidInput, Store, UnsupportedFormat
 from ebbstore.cli.terminal import progress
-from ebbstore.report import items
+from ebbstore.report import lookups
 
 Url = Annotated[str, typer.Argument(metavar="URL", help="A file path or a postgresql:// URL.")]
 Values = Annotated[
@@ -120,5 +120,5 @@ def chosen(store: Store, names: Sequence[str], owner: str | None) -> Iterable[Co
     """Those named, which are all checked at once, or else the owner's, or else all."""
     if names and owner is not None:
         raise typer.BadParameter("Give either conversations or --owner.")
-    named = [items.existing(store, name) for name in dict.fromkeys(names)]
+    named = [lookups.existing(store, name) for name in dict.fromkeys(names)]
     return named or conversations(store, owner=owner)

@@ -14,9 +14,9 @@ from ebbstore import Store
 from ebbstore.cli import options, terminal
 from ebbstore.cli.options import After, IdleSince, Json, Owner, Url, Values
 from ebbstore.cli.terminal import emit, note, say
-from ebbstore.integrations.items import newest_first
-from ebbstore.report import items, wording
-from ebbstore.report.items import Item
+from ebbstore.integrations.entries import newest_first
+from ebbstore.report import lookups, wording
+from ebbstore.report.lookups import DescribedEntry
 from ebbstore.report.wording import size
 from ebbstore.toolkit import Bridge
 
@@ -65,11 +65,11 @@ def show(
 ) -> None:
     """Print a conversation's timeline, with previews and what has expired."""
     with options.reading(url, values) as store:
-        items.existing(store, conversation)
+        lookups.existing(store, conversation)
         now = datetime.now(UTC)
         start = max(after or 0, _before_newest(store, conversation, last) if last else 0)
-        pages = items.paged(islice(items.entries(store, conversation, start), last))
-        for item in (each for page in pages for each in items.describe(store, page, now)):
+        pages = lookups.paged(islice(lookups.entries(store, conversation, start), last))
+        for item in (each for page in pages for each in lookups.describe(store, page, now)):
             entry = item.entry
             if json:
                 emit(entry, turn=entry.submission, submission=item.submission, stream=item.stream)
@@ -89,7 +89,7 @@ def _before_newest(store: Store, conversation: str, count: int) -> int:
     return bridge.run_blocking(find)
 
 
-def status_style(item: Item) -> str:
+def status_style(item: DescribedEntry) -> str:
     if item.state in ("failed", "interrupted", "aborted"):
         return "red"
     if item.state == "waiting":
@@ -97,7 +97,7 @@ def status_style(item: Item) -> str:
     return {"expired": "yellow", "expiring": "cyan", "held": "magenta"}.get(item.expiry, "green")
 
 
-def _print(item: Item, previews: bool) -> None:
+def _print(item: DescribedEntry, previews: bool) -> None:
     entry, ref = item.entry, item.entry.ref
     say(
         (f"{entry.position:6}  {wording.minute(entry.at)}  ", "dim"),
@@ -114,7 +114,7 @@ def _print(item: Item, previews: bool) -> None:
         say(_INDENT, item.excerpt(width))
     for attached, expired in item.attachments:
         say(
-            f"{_INDENT}attached: {items.label(attached)}  {size(attached.size)}  ",
+            f"{_INDENT}attached: {lookups.label(attached)}  {size(attached.size)}  ",
             ("expired  " if expired else "", "yellow"),
             (attached.id, "dim"),
         )

@@ -12,7 +12,7 @@ from ebbstore import Store, Submission, SubmissionState, ValueExpired
 from ebbstore.cli import options
 from ebbstore.cli.options import Json, Url, Values
 from ebbstore.cli.terminal import complain, emit, note, say, say_block
-from ebbstore.report import items, wording
+from ebbstore.report import lookups, wording
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="Its id, as `submissions` prints it.")]
 _INDENT = " " * 4
@@ -37,7 +37,7 @@ def submissions(
     """List the submissions, oldest first, with their errors and what they wait for."""
     with options.reading(url, values) as store:
         if conversation is not None:
-            items.existing(store, conversation)
+            lookups.existing(store, conversation)
         page = partial(store.submissions.list, state=state, conversation=conversation, queue=queue)
         count, now = 0, datetime.now(UTC)
         for count, found in enumerate(_all(page), 1):
@@ -82,7 +82,7 @@ def _print(found: Submission, now: datetime) -> None:
         f"  {f'{found.attempts} of {found.max_attempts}':>8}  ",
         (found.conversation, "bold"),
     )
-    for fact in items.run_facts(found, now):
+    for fact in lookups.run_facts(found, now):
         say(_INDENT, fact)
     if found.error:
         say(_INDENT, (wording.excerpt(found.error, 400), "red"))

@@ -13,7 +13,7 @@ from ebbstore import Entry, Match, NotFound, Ref, Store, ValueCorrupt, ValueExpi
 from ebbstore.cli import options, terminal
 from ebbstore.cli.options import ConversationName, Json, Owner, Url, Values
 from ebbstore.cli.terminal import complain, emit, note, progress, say
-from ebbstore.report import items
+from ebbstore.report import lookups
 from ebbstore.report.wording import counted
 
 _GAP = re.compile(r"\n\[\.\.\. \d+ bytes left out \.\.\.\]\n")
@@ -47,7 +47,7 @@ def grep(
         chosen = options.chosen(store, [] if conversation is None else [conversation], owner)
         for done, found in enumerate(chosen):
             with suppress(NotFound):  # erased meanwhile
-                for page in items.paged(items.entries(store, found.id, hidden=True)):
+                for page in lookups.paged(lookups.entries(store, found.id, hidden=True)):
                     advance("conversations", done, total)
                     for entry, ref, matches in _search(store, page, text, limit, tally):
                         tally["cut"] += len(matches) > limit
@@ -62,8 +62,8 @@ def _search(
     store: Store, page: list[Entry], text: str, limit: int, tally: Counter[str]
 ) -> Iterator[tuple[Entry, Ref, list[Match] | list[str]]]:
     """From a preview come only excerpts, since lines cannot be counted across its gap."""
-    work = items.work_of(store, page)
-    held = [(entry, ref) for entry in page for ref in items.refs_of(entry, work.get(entry.id))]
+    work = lookups.work_of(store, page)
+    held = [(entry, ref) for entry in page for ref in lookups.refs_of(entry, work.get(entry.id))]
     tally.update(values=len(held), unfinished=sum(not entry.ref for entry in page))
     # Most values are whole in their events, and need no read.
     chosen = [(e, r) for e, r in held if r.truncated or re.search(_pattern(r, text), r.preview)]

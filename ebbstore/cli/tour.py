@@ -22,7 +22,7 @@ from ebbstore.cli.writing import expire_due
 from ebbstore.demo import agent
 from ebbstore.demo.agent import ASK_CLASSES, ASK_ERRORS, ASK_REPORT
 from ebbstore.demo.backend import AWAY, JUMP, LEASE, Backend
-from ebbstore.report import items, wording
+from ebbstore.report import lookups, wording
 from ebbstore.report.wording import counted, size
 
 _FEATURED = "asyncio"
@@ -202,7 +202,7 @@ def _timeline(backend: Backend) -> None:
     table.add_column("now", no_wrap=True, min_width=21)
     table.add_column("preview", no_wrap=True)
     entries = store.conversations.timeline(_FEATURED)
-    for item in items.describe(store, entries, backend.clock()):
+    for item in lookups.describe(store, entries, backend.clock()):
         table.add_row(
             item.who,
             size(item.entry.ref.size) if item.entry.ref else "",

@@ -20,12 +20,12 @@ from claude_agent_sdk import (
 )
 
 from ebbstore import AsyncStore, Erased, InvalidInput, LimitExceeded, Meta
-from ebbstore.integrations.items import Item
-from ebbstore.integrations.journal import Draft, Journals, RunState
+from ebbstore.integrations.entries import MarkedEntry
+from ebbstore.integrations.journal import EntrySpec, Journals, RunState
 from ebbstore.integrations.tool_results import (
     MessageJournal,
     Place,
-    Stored,
+    SplitMessage,
     is_bulk,
     load_all,
     split,
@@ -128,7 +128,7 @@ class _Source(NamedTuple):
 
 @dataclass
 class _Transcript:
-    lines: list[Stored] = field(default_factory=list)
+    lines: list[SplitMessage] = field(default_factory=list)
     uuids: set[str | None] = field(default_factory=set)
 
 
@@ -141,12 +141,12 @@ class _Session(MessageJournal):
         self.transcripts: dict[str, _Transcript] = {}
         self._summary: SessionSummaryEntry | None = None
 
-    def add_message(self, message: Stored) -> None:
+    def add_message(self, message: SplitMessage) -> None:
         transcript = self.transcripts.setdefault(message.item.note["subpath"], _Transcript())
         transcript.lines.append(message)
         transcript.uuids.add(message.item.note["uuid"])
 
-    def add_record(self, item: Item, record: Meta) -> None:
+    def add_record(self, item: MarkedEntry, record: Meta) -> None:
         self._summary = _summary(item.at, record)
 
     def unchanged(self) -> Meta:
@@ -180,7 +180,7 @@ class _Session(MessageJournal):
         transcript = self.transcripts.get(subpath := _subpath(key), _Transcript())
         deadlines = source.deadlines if source else {}
         added, uuids, tools = [], set(), dict[str, object]()
-        drafts: list[Draft] = []
+        specs: list[EntrySpec] = []
         for entry in entries:
             uuid = _uuid(entry)
             if uuid and (uuid in uuids or uuid in transcript.uuids):
@@ -189,11 +189,11 @@ class _Session(MessageJournal):
             uuids.add(uuid)
             tools |= _calls(entry)
             results = await self._results(entry, tools, transcript)
-            for draft in split(
+            for spec in split(
                 entry.get("type"), entry, {"subpath": subpath, "uuid": uuid}, results
             ):
-                until = deadlines.get((_original(entry), str(draft.note.get("path"))))
-                drafts.append(draft._replace(until=until))
+                until = deadlines.get((_original(entry), str(spec.note.get("path"))))
+                specs.append(spec._replace(until=until))
         if added:
             if source and not any(transcript.uuids):
                 await self.descend_from(source.conversation)
@@ -201,7 +201,7 @@ class _Session(MessageJournal):
             if subpath == _MAIN:
                 record = {"summary": fold_session_summary(self._summary, key, added)}
                 state = _state_after(added)
-            await self.commit(drafts, record, state=state)
+            await self.commit(specs, record, state=state)
 
     def _refuse_late(self, entries: Sequence[Mapping[str, Any]]) -> None:
         """A run that outlives its session would write the rest of it to the next one."""

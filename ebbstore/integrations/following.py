@@ -87,7 +87,7 @@ class Ended:
     error: str | None
 
 
-Happening: TypeAlias = Started | Chunk | Result | Waiting | Ended
+AnswerEvent: TypeAlias = Started | Chunk | Result | Waiting | Ended
 
 
 @dataclass
@@ -101,13 +101,13 @@ class Follower:
     is_waiting: bool = False
     _finished: str | None = None
 
-    async def stream(self, id: str) -> AsyncIterator[Happening]:
+    async def stream(self, id: str) -> AsyncIterator[AnswerEvent]:
         async for each in self._rest(id):
             yield each
         stream = await self.store.streams.get(id)
         yield Ended(stream.state, stream.error)
 
-    async def submission(self, id: str) -> AsyncIterator[Happening]:
+    async def submission(self, id: str) -> AsyncIterator[AnswerEvent]:
         async for submission in self.store.submissions.follow(id):
             if submission.joined_to:
                 async for each in self.submission(submission.joined_to):
@@ -138,7 +138,7 @@ class Follower:
             last = streams[-1].follows
         return streams[::-1]
 
-    async def _answer(self, last: str) -> AsyncIterator[Happening]:
+    async def _answer(self, last: str) -> AsyncIterator[AnswerEvent]:
         streams = await self.streams(last)
         for part in range(self.part, len(streams)):
             if part > self.part:
@@ -149,7 +149,7 @@ class Follower:
                 yield each
             self._finished = streams[part].id
 
-    async def _rest(self, id: str, earlier: Sequence[Stream] = ()) -> AsyncIterator[Happening]:
+    async def _rest(self, id: str, earlier: Sequence[Stream] = ()) -> AsyncIterator[AnswerEvent]:
         """What the client lacks of a stream, to that stream's end."""
         if not isinstance(self.held, int):
             return

@@ -28,7 +28,13 @@ from ebbstore import (
     Value,
     ValueExpired,
 )
-from ebbstore.integrations.items import Item, item_of, marked_newest_first, no_sidecars, value_of
+from ebbstore.integrations.entries import (
+    MarkedEntry,
+    marked_entry,
+    marked_newest_first,
+    no_sidecars,
+    value_of,
+)
 from ebbstore.toolkit import Bridge, Operation, check_duration, thread_of
 
 T = TypeVar("T")
@@ -44,14 +50,14 @@ _TAILS = (1, 16)  # how many entries a listing reads of all conversations at onc
 _ENTRY_BYTES = 2000  # about what an entry takes in memory, beside its text
 
 
-class Draft(NamedTuple):
+class EntrySpec(NamedTuple):
     """An entry to write. `name` is a message's role, or an output's tool."""
 
     name: str
     value: Value
     note: Meta
     is_output: bool = False
-    until: datetime | None = None  # a deadline that a copy inherits. It cannot be the first draft.
+    until: datetime | None = None  # a deadline that a copy inherits. It cannot be the first.
 
 
 class Last(NamedTuple):
@@ -108,19 +114,19 @@ class Journal(ABC):
         self.reset()
 
     @abstractmethod
-    def add_item(self, item: Item) -> None: ...
+    def add_entry(self, item: MarkedEntry) -> None: ...
 
     @abstractmethod
-    def add_record(self, item: Item, record: Meta) -> None: ...
+    def add_record(self, item: MarkedEntry, record: Meta) -> None: ...
 
-    async def read_ahead(self, items: Iterable[Item]) -> None:
+    async def read_ahead(self, items: Iterable[MarkedEntry]) -> None:
         """Fetch sidecars together, for `read` to hand out. What is missing, it meets by itself."""
         if ids := {item.id for item in items if item.ref.truncated} - self.ahead.keys():
             with suppress(NotFound):
                 found = await self.store.conversations.fetch(self.name, ids)
                 self.ahead |= {entry.id: entry.value for entry in found}
 
-    async def read(self, item: Item) -> Any:
+    async def read(self, item: MarkedEntry) -> Any:
         """The value, as a new object."""
         if (value := self.ahead.get(item.id)) is not None:
             return value if isinstance(value, str | bytes) else self.ahead.pop(item.id)
@@ -136,7 +142,7 @@ class Journal(ABC):
                 raise
             raise Stale from None
 
-    async def deadlines(self, items: Iterable[Item]) -> dict[str, datetime | None]:
+    async def deadlines(self, items: Iterable[MarkedEntry]) -> dict[str, datetime | None]:
         """By id, the deadline that a copy inherits. A copy of what is held counts its own."""
         ids = [item.id for item in items if item.ref.expires_at]
         try:
@@ -180,13 +186,13 @@ class Journal(ABC):
             new = [
                 item
                 for entry in page
-                if entry.id not in self._own and (item := item_of(entry, self.MARK))
+                if entry.id not in self._own and (item := marked_entry(entry, self.MARK))
             ]
             await self.read_ahead([item for item in new if "commit" in item.note])
             for entry in page:
                 if entry.id in self._own:
                     self._own.remove(entry.id)
-                elif item := item_of(entry, self.MARK):
+                elif item := marked_entry(entry, self.MARK):
                     self._add(item, await self.read(item) if "commit" in item.note else None)
                 if entry.expired:
                     self.expiring.discard(entry.id)
@@ -194,11 +200,11 @@ class Journal(ABC):
             if len(page) < _PAGE:
                 return self._position > start
 
-    def _add(self, item: Item, record: Meta | None) -> None:
+    def _add(self, item: MarkedEntry, record: Meta | None) -> None:
         if item.ref.expires_at:
             self.expiring.add(item.id)
         if record is None:
-            self.add_item(item)
+            self.add_entry(item)
         else:
             self.add_record(item, record)
             self._commits = max(self._commits, item.note["commit"])
@@ -206,7 +212,7 @@ class Journal(ABC):
 
     async def commit(
         self,
-        drafts: Sequence[Draft],
+        specs: Sequence[EntrySpec],
         record: Meta,
         retract: Sequence[str] = (),
         state: RunState | None = None,
@@ -214,13 +220,13 @@ class Journal(ABC):
         """Writes all or nothing. With no `state`, the thread stays paused or not as it is."""
         number, self.is_warm = self._commits + 1, False
         try:
-            written = await self._send(self._write(drafts, record, retract, number, state))
+            written = await self._send(self._write(specs, record, retract, number, state))
         except Conflict:
             self._commits = number  # a retracted record keeps its key, but no read would find it
             raise Stale from None
         for each in written:
             name = each.tool if isinstance(each, Output) else each.role
-            item = Item(each.id, name, each.ref, each.at, (each.meta or {})[self.MARK])
+            item = MarkedEntry(each.id, name, each.ref, each.at, (each.meta or {})[self.MARK])
             self._add(item, record if each is written[-1] else None)
             self._own.add(each.id)
         self._is_paused = self._pauses(state, written)
@@ -251,7 +257,7 @@ class Journal(ABC):
 
     async def _write(
         self,
-        drafts: Sequence[Draft],
+        specs: Sequence[EntrySpec],
         record: Meta,
         retract: Sequence[str],
         number: int,
@@ -259,9 +265,9 @@ class Journal(ABC):
     ) -> list[Message | Output]:
         store, name = self.store, self.name
         written: list[Message | Output] = []
-        is_one_write = not (drafts or retract) and self._pauses(state) == self._is_paused
+        is_one_write = not (specs or retract) and self._pauses(state) == self._is_paused
         async with nullcontext() if is_one_write else store.batch():
-            for role, value, note, is_output, until in drafts:
+            for role, value, note, is_output, until in specs:
                 meta = {self.MARK: note}
                 if is_output:
                     keep = max(until - written[0].at, timedelta()) if until else self._keep

@@ -11,8 +11,8 @@ from operator import getitem
 from typing import Any, NamedTuple
 
 from ebbstore import Meta, ValueExpired
-from ebbstore.integrations.items import Item
-from ebbstore.integrations.journal import Draft, Journal
+from ebbstore.integrations.entries import MarkedEntry
+from ebbstore.integrations.journal import EntrySpec, Journal
 from ebbstore.toolkit import clean_name, json_size
 
 Path = Sequence[str | int]
@@ -46,7 +46,7 @@ def is_bulk(value: object) -> bool:
     return json_size([value]) > BULK
 
 
-def split(role: object, message: Any, note: Meta, results: Iterable[Place]) -> list[Draft]:
+def split(role: object, message: Any, note: Meta, results: Iterable[Place]) -> list[EntrySpec]:
     """The message without its results, and then each of those as an output."""
     # The tag keeps the outputs of a retracted message from joining the message before it.
     message, outputs, tag = deepcopy(message), [], secrets.token_urlsafe(3)
@@ -55,18 +55,18 @@ def split(role: object, message: Any, note: Meta, results: Iterable[Place]) -> l
         if isinstance(result := holder.get(path[-1]), str | list | dict):
             holder[path[-1]] = ""
             place = {"path": path, "of": tag} | ({"dict": True} if needs_dict else {})
-            outputs.append(Draft(clean_name(tool, "tool"), result, place, True))
+            outputs.append(EntrySpec(clean_name(tool, "tool"), result, place, True))
     if outputs:
         note = {**note, "tag": tag}
-    return [Draft(clean_name(role, "message"), message, note), *outputs]
+    return [EntrySpec(clean_name(role, "message"), message, note), *outputs]
 
 
 @dataclass
-class Stored:
+class SplitMessage:
     """The entries that `split` made of one message."""
 
-    item: Item
-    outputs: list[Item] = field(default_factory=list)
+    item: MarkedEntry
+    outputs: list[MarkedEntry] = field(default_factory=list)
 
     async def load(self, journal: Journal) -> Any:
         message = await journal.read(self.item)
@@ -75,25 +75,29 @@ class Stored:
             reduce(getitem, path, message)[last] = await _result(journal, output)
         return message
 
-    async def copy(self, journal: Journal, deadlines: Mapping[str, datetime | None]) -> list[Draft]:
+    async def copy(
+        self, journal: Journal, deadlines: Mapping[str, datetime | None]
+    ) -> list[EntrySpec]:
         """For another conversation. The results keep their deadlines."""
-        drafts = [Draft(self.item.name, await journal.read(self.item), self.item.note)]
+        specs = [EntrySpec(self.item.name, await journal.read(self.item), self.item.note)]
         for output in self.outputs:
             result = await _result(journal, output)
-            drafts.append(Draft(output.name, result, output.note, True, deadlines.get(output.id)))
-        return drafts
+            specs.append(
+                EntrySpec(output.name, result, output.note, True, deadlines.get(output.id))
+            )
+        return specs
 
 
-async def read_ahead(journal: Journal, messages: Iterable[Stored]) -> None:
+async def read_ahead(journal: Journal, messages: Iterable[SplitMessage]) -> None:
     await journal.read_ahead([item for each in messages for item in (each.item, *each.outputs)])
 
 
-async def load_all(journal: Journal, messages: Sequence[Stored]) -> list[Any]:
+async def load_all(journal: Journal, messages: Sequence[SplitMessage]) -> list[Any]:
     await read_ahead(journal, messages)
     return [await each.load(journal) for each in messages]
 
 
-async def _result(journal: Journal, output: Item) -> Any:
+async def _result(journal: Journal, output: MarkedEntry) -> Any:
     try:
         return await journal.read(output)
     except ValueExpired as error:
@@ -105,14 +109,14 @@ class MessageJournal(Journal):
 
     def reset(self) -> None:
         super().reset()
-        self._last: Stored | None = None
+        self._last: SplitMessage | None = None
 
-    def add_item(self, item: Item) -> None:
+    def add_entry(self, item: MarkedEntry) -> None:
         if "path" not in item.note:
-            self._last = Stored(item)
+            self._last = SplitMessage(item)
             self.add_message(self._last)
         elif self._last and item.note["of"] == self._last.item.note.get("tag"):
             self._last.outputs.append(item)
 
     @abstractmethod
-    def add_message(self, message: Stored) -> None: ...
+    def add_message(self, message: SplitMessage) -> None: ...

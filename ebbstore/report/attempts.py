@@ -16,7 +16,7 @@ _CLAIMED = "ebb.submission.claimed"
 _WAITS = 5
 
 
-class Step(NamedTuple):
+class Activity(NamedTuple):
     """Something that happened in a run. `value` is a ref's id, and `child` a submission's."""
 
     at: datetime
@@ -37,7 +37,7 @@ class Claim:
     at: datetime
     outcome: str = "running"
     error: str | None = None
-    steps: list[Step] = field(default_factory=list)
+    activities: list[Activity] = field(default_factory=list)
 
 
 def claims(id: str, events: Iterable[LogEntry]) -> list[Claim]:
@@ -60,18 +60,18 @@ def claims(id: str, events: Iterable[LogEntry]) -> list[Claim]:
                 found[-1].error = data["error"]
             elif topic in _OUTCOMES:
                 found[-1].outcome = _OUTCOMES[topic]
-        for step in _steps(event):
+        for activity in _activities(event):
             found = found or [Claim(0, None, event.at)]
-            found[-1].steps.append(step)
+            found[-1].activities.append(activity)
     return found
 
 
-def _steps(event: LogEntry) -> Iterator[Step]:
+def _activities(event: LogEntry) -> Iterator[Activity]:
     at, data, topic = event.at, event.data, event.topic.removeprefix("ebb.")
 
-    def written(kind: str, name: str) -> Step:
+    def written(kind: str, name: str) -> Activity:
         ref = data["ref"]
-        return Step(at, kind, name, calls.gist(ref), ref["id"], ref["size"])
+        return Activity(at, kind, name, calls.gist(ref), ref["id"], ref["size"])
 
     match topic:
         case "output.recorded" if data["purpose"] == "step" and data["attempt"] is None:
@@ -79,19 +79,19 @@ def _steps(event: LogEntry) -> Iterator[Step]:
         case "output.recorded" if data["purpose"] != "traceback":
             yield written(data["purpose"] or "output", data["tool"])
         case "submission.step_started":
-            yield Step(at, "step began", data["name"], "may run only once")
+            yield Activity(at, "step began", data["name"], "may run only once")
         case "submission.spawned":
-            yield Step(at, "child", data["name"], child=data["child"])
+            yield Activity(at, "child", data["name"], child=data["child"])
         case "submission.suspended":
             for wait in data["waits"][:_WAITS]:
                 until = wait.get("until") and wording.second(datetime.fromisoformat(wait["until"]))
                 detail = f"a {wait['kind']}" + (f", until {until}" if until else "")
                 child = wait["name"] if wait["kind"] == "submission" else None
-                yield Step(at, "wait", "" if child else wait["name"], detail, child=child)
+                yield Activity(at, "wait", "" if child else wait["name"], detail, child=child)
         case "submission.wait_elapsed":
-            yield Step(at, "slept" if data["kind"] == "sleep" else "timed out", data["name"])
+            yield Activity(at, "slept" if data["kind"] == "sleep" else "timed out", data["name"])
         case "submission.abort_requested":
-            yield Step(at, "asked to stop")
+            yield Activity(at, "asked to stop")
         case _ if "role" in data and not calls.is_models_copy(data["role"], data["meta"]):
             yield written("message", data["role"])
         case _ if topic.startswith("stream.") and "ref" in data:

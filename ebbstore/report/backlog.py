@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from ebbstore import Stats, Store, Submission
-from ebbstore.report import items, wording
+from ebbstore.report import lookups, wording
 
 LAPSED = "lease ran out"
 # What most needs an operator comes first.
@@ -41,7 +41,7 @@ def line(view: str, one: Submission, now: datetime) -> Line:
         why.append(f"its lease ends {wording.due(one.lease_until, now)}")
     if one.joined_to:
         why.append(f"shares the run of {one.joined_to}")
-    return Line(view, one, why + items.run_facts(one, now))
+    return Line(view, one, why + lookups.run_facts(one, now))
 
 
 def page(

@@ -16,8 +16,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ebbstore import LogEntry, NotFound, Progress, Store, StreamExpired
-from ebbstore.report import items, wording
-from ebbstore.report.items import Expiry
+from ebbstore.report import lookups, wording
+from ebbstore.report.lookups import Expiry
 
 _IsPinned = Callable[[str | None], bool]
 TOOLS_SHOWN = 10
@@ -94,7 +94,7 @@ def measure(store: Store, after: int, until: int, now: datetime, progress: Progr
         return bool(found and found.pinned)
 
     figures = Figures(now, until - after if after else None)
-    for events in items.paged(store.audit.replay(after=after, until=until)):
+    for events in lookups.paged(store.audit.replay(after=after, until=until)):
         figures.topics.update(event.topic for event in events)
         figures.lapsed += sum(bool(event.data.get("lapsed")) for event in events)
         _add_values(store, figures, list(_values(store, events)), is_pinned)
@@ -149,14 +149,14 @@ def _values(store: Store, events: list[LogEntry]) -> Iterator[_Value]:
 
 def _add_values(store: Store, figures: Figures, values: list[_Value], is_pinned: _IsPinned) -> None:
     now = figures.now
-    gone = items.expired_among(store, [v.id for v in values if v.deadline and v.deadline <= now])
-    live = items.unsettled_among(store, [value.holder for value in values if value.deadline])
+    gone = lookups.expired_among(store, [v.id for v in values if v.deadline and v.deadline <= now])
+    live = lookups.unsettled_among(store, [value.holder for value in values if value.deadline])
     for value in values:
         expiry: Expiry = "kept"
         if value.deadline:
             expired = value.id in gone
             held = not expired and (value.holder in live or is_pinned(value.event.conversation))
-            expiry = items.expiry_of(expired, value.deadline, held, now)
+            expiry = lookups.expiry_of(expired, value.deadline, held, now)
             figures.add_deadline(value.deadline, expiry, value.size)
         if tool := _tool(value.event):
             figures.add_output(tool, expiry, value.size)

@@ -8,8 +8,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from ebbstore import Conversation, Entry, LogEntry, NotFound, Store
-from ebbstore.report import attempts, calls, items
-from ebbstore.report.items import Item
+from ebbstore.report import attempts, calls, lookups
+from ebbstore.report.lookups import DescribedEntry
 
 _ATTEMPTS = 10
 _EVENTS = 300  # of one submission
@@ -41,7 +41,7 @@ def listed(store: Store, conversation: Conversation) -> Listed:
 
 @dataclass
 class Row:
-    item: Item
+    item: DescribedEntry
     calls: list[calls.Call]
     text: str | None
     claims: list[attempts.Claim]
@@ -63,7 +63,7 @@ def read(
     store: Store, name: str, now: datetime, limit: int, before: int | None, after: int | None = None
 ) -> History:
     """The newest page, unless an edge is given."""
-    conversation, timeline = items.existing(store, name), store.conversations.timeline
+    conversation, timeline = lookups.existing(store, name), store.conversations.timeline
     if after is None:
         entries = timeline(name, before=sys.maxsize if before is None else before, limit=limit)
     else:
@@ -74,7 +74,7 @@ def read(
     failures = {calls.answered(each) for each in entries + later if calls.has_failed(each)} - {None}
     shown = [entry for entry in entries if not calls.is_models_copy(entry.role, entry.meta)]
     rows, claims = [], _claims(store, name, shown)
-    for item in items.describe(store, shown, now):
+    for item in lookups.describe(store, shown, now):
         entry, made = item.entry, calls.made(item.entry)
         failed = calls.has_failed(entry) or any(call.id in failures for call in made)
         rows.append(Row(item, made, calls.text(entry), claims.get(entry.id, []), failed))
@@ -99,4 +99,4 @@ def _claims(store: Store, name: str, entries: list[Entry]) -> dict[str, list[att
 
 def retracted(store: Store, name: str) -> int:
     """Walks all of the conversation's entries."""
-    return sum(entry.retracted for entry in items.entries(store, name, hidden=True))
+    return sum(entry.retracted for entry in lookups.entries(store, name, hidden=True))

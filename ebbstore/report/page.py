@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 from ebbstore import EbbstoreError, Progress, Store, StoreCorrupt, Verification
-from ebbstore.report import backlog, figures, history, items, wording
+from ebbstore.report import backlog, figures, history, lookups, wording
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ def render(
 ) -> tuple[str, Verification]:
     if conversation is not None:
         with suppress(StoreCorrupt):
-            items.existing(store, conversation)  # a typing mistake fails before the long part
+            lookups.existing(store, conversation)  # a typing mistake fails before the long part
     verification = store.audit.verify(seal, progress=progress)
     sections = Sections(() if verification.ok else Exception)  # tampered rows can hold anything
     measure = partial(figures.measure, store, 0, verification.events, now, progress)
@@ -109,7 +109,7 @@ def renderer(package: str, url: Callable[..., str] | None) -> Callable[..., str]
     )
     for name in _WORDING:
         environment.filters[name] = getattr(wording, name)
-    environment.filters["label"] = items.label
+    environment.filters["label"] = lookups.label
     environment.filters["totals"] = backlog.totals
     environment.filters["commas"] = "{:,}".format
     environment.filters["json"] = partial(json.dumps, ensure_ascii=False)

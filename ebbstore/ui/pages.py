@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from starlette.requests import Request
 
 from ebbstore import Conversation, EbbstoreError, InvalidInput, Store, Submission
-from ebbstore.report import attempts, backlog, figures, history, items, page
+from ebbstore.report import attempts, backlog, figures, history, lookups, page
 from ebbstore.ui import query, values
 
 Parts: TypeAlias = dict[str, Any]
@@ -78,7 +78,7 @@ def submission(store: Store, request: Request, now: datetime) -> Parts:
     found, after = store.submissions.get(query.text(request, "id")), query.number(request, "after")
     claims, more = attempts.page(store, found, after)
     stream = store.streams.get(found.stream_id) if found.stream_id else None
-    gone = items.expired_attachments(store, [found])
+    gone = lookups.expired_attachments(store, [found])
     return {
         "work": backlog.line(backlog.view_of(store, found), found, now),
         "attachments": [(ref, ref.id in gone) for ref in found.attachments],

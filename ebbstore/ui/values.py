@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from ebbstore import NotFound, Ref, Store, StreamExpired, ValueExpired
-from ebbstore.report import calls, items, wording
+from ebbstore.report import calls, lookups, wording
 from ebbstore.ui import query
 
 PAGE_BYTES = 2**16
@@ -48,7 +48,7 @@ def find(store: Store, id: str) -> tuple[Ref, str]:
         (first,) = store.audit.history(owner, limit=1)
         if name := first.conversation:
             (entry,) = store.conversations.fetch(name, [owner], load=lambda _: False)
-            for ref in items.refs_of(entry, items.work_of(store, [entry]).get(owner)):
+            for ref in lookups.refs_of(entry, lookups.work_of(store, [entry]).get(owner)):
                 if ref.id == id:
                     return ref, name
     raise NotFound(f"There is no value {wording.excerpt(id, 80)}, or it was erased.")

@@ -13,9 +13,9 @@ from starlette.responses import Response
 
 from ebbstore import AsyncStore, Chunk, Ref, Stream, StreamState, ValueExpired
 from ebbstore.integrations.following import (
+    AnswerEvent,
     Ended,
     Follower,
-    Happening,
     Result,
     Reveal,
     Started,
@@ -69,7 +69,7 @@ class _Events(Events):
         self._at = Follower(store)
 
     @abstractmethod
-    def _happenings(self) -> AsyncIterator[Happening]: ...
+    def _answer_events(self) -> AsyncIterator[AnswerEvent]: ...
 
     async def _resume(self, cursor: str) -> None:
         match = _CURSOR.fullmatch(cursor)
@@ -81,7 +81,7 @@ class _Events(Events):
         self._at.held, self.has_ended = int(held) if held.isdigit() else "result", held == "end"
 
     async def _follow(self) -> AsyncIterator[Frame]:
-        async for each in self._happenings():
+        async for each in self._answer_events():
             match each:
                 case Chunk(type="text"):
                     yield self._event("chunk", each.data)
@@ -145,7 +145,7 @@ class _StreamEvents(_Events):
         if self._at.attempt or self._at.part or self._at.is_waiting:
             raise BadCursor
 
-    def _happenings(self) -> AsyncIterator[Happening]:
+    def _answer_events(self) -> AsyncIterator[AnswerEvent]:
         return self._at.stream(self._id)
 
 
@@ -170,5 +170,5 @@ class _SubmissionEvents(_Events):
             if streams and self._at.attempt == submission.attempts:
                 self._check_stream(streams[self._at.part])
 
-    def _happenings(self) -> AsyncIterator[Happening]:
+    def _answer_events(self) -> AsyncIterator[AnswerEvent]:
         return self._at.submission(self._id)

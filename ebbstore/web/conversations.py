@@ -24,8 +24,8 @@ from ebbstore import (
     Value,
     ValueExpired,
 )
+from ebbstore.integrations.entries import newest_first
 from ebbstore.integrations.following import Reveal, describe_waits, for_a_browser
-from ebbstore.integrations.items import newest_first
 from ebbstore.toolkit import check_flag, check_name
 from ebbstore.web.responses import BadCursor, Events, Frame
 

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from ebbstore import Conflict, Erased, InvalidInput, LimitExceeded, NotFound, Pinned, Store
 from ebbstore.cli import main
 from ebbstore.integrations import journal
-from ebbstore.integrations.langgraph import EbbSaver, early
+from ebbstore.integrations.langgraph import EbbSaver, pending_writes
 from ebbstore.toolkit import thread_of
 from tests.integrations.graphs import Cipher, agent, ask, state_type, thread
 from tests.support import drain, noise
@@ -93,7 +93,7 @@ async def test_writes_that_overtake_earlier_steps_are_stored_after_them(
     store, monkeypatch, delta, room
 ):
     if not room:
-        monkeypatch.setattr(early, "_HELD", 0)
+        monkeypatch.setattr(pending_writes, "_HELD", 0)
     graph = agent(Overtaken(store), str, delta)
     state = await graph.ainvoke({"messages": [HumanMessage("Read on.")]}, thread())
     assert agent(EbbSaver(store), None, delta).get_state(thread()).values == state

@@ -10,8 +10,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ebbstore import AsyncStore, Erased, NotFound, StoreClosed, StoreCorrupt, ValueCorrupt
 from ebbstore.integrations.ai_sdk import turns
+from ebbstore.integrations.ai_sdk.encoding import Encoder, Interrupted, error
 from ebbstore.integrations.ai_sdk.parts import UI
-from ebbstore.integrations.ai_sdk.telling import Interrupted, Telling, error
 from ebbstore.integrations.following import Follower, Reveal
 
 _RESUME = "The answer was interrupted."  # pages match this text
@@ -20,9 +20,9 @@ logger = logging.getLogger("ebbstore")
 
 
 async def _answer(store: AsyncStore, id: str, reveal: Reveal) -> AsyncIterator[UI]:
-    telling = Telling(store, id, partial(turns.written, store), reveal)
+    encoder = Encoder(store, id, partial(turns.written, store), reveal)
     async for each in Follower(store).submission(id):
-        for chunk in await telling.add(each):
+        for chunk in await encoder.add(each):
             yield chunk
 
 

@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 from ebbstore import AsyncStore, Chunk, Entry, Stream, Submission, ValueExpired
 from ebbstore.integrations.ai_sdk import turns
+from ebbstore.integrations.ai_sdk.encoding import Encoder
 from ebbstore.integrations.ai_sdk.parts import UI, fold, whole_part
-from ebbstore.integrations.ai_sdk.telling import Telling
-from ebbstore.integrations.following import Ended, Happening, Result, Reveal, given_message
-from ebbstore.integrations.items import pages_newest_first
+from ebbstore.integrations.entries import pages_newest_first
+from ebbstore.integrations.following import AnswerEvent, Ended, Result, Reveal, given_message
 
 _Streams: TypeAlias = dict[str, tuple[Stream, list[Chunk] | None]]
 
@@ -38,9 +38,9 @@ async def messages(store: AsyncStore, conversation: str, limit: int, reveal: Rev
         if not submission or submission.joined_to:
             continue
         if submission.state.settled:
-            telling = Telling(store, head.id, entries_of, reveal)
-            told = [await telling.add(each) for each in _happenings(submission, streams)]
-            found.append(fold(chunk for chunks in told for chunk in chunks))
+            encoder = Encoder(store, head.id, entries_of, reveal)
+            encoded = [await encoder.add(each) for each in _answer_events(submission, streams)]
+            found.append(fold(chunk for chunks in encoded for chunk in chunks))
         elif head.id != heads[-1].id:  # keeps the place that resuming fills
             about = {"state": submission.state, "waits": []}
             found.append({"id": head.id, "role": "assistant", "metadata": about, "parts": []})
@@ -101,7 +101,7 @@ async def _streams(
     return streams
 
 
-def _happenings(settled: Submission, streams: _Streams) -> Iterator[Happening]:
+def _answer_events(settled: Submission, streams: _Streams) -> Iterator[AnswerEvent]:
     """What a Follower would yield."""
     answer, id = list[Stream](), settled.stream_id
     while id:

@@ -14,8 +14,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from ebbstore import Meta, NotFound, Value
-from ebbstore.integrations.items import Item
-from ebbstore.integrations.journal import Draft, Journal, RunState
+from ebbstore.integrations.entries import MarkedEntry
+from ebbstore.integrations.journal import EntrySpec, Journal, RunState
 from ebbstore.integrations.langgraph import embedded, shapes
 from ebbstore.integrations.langgraph.shapes import ChunkKey, Fingerprints, Key
 from ebbstore.integrations.tool_results import BULK
@@ -40,8 +40,8 @@ class Contents(Journal):
 
     def reset(self) -> None:
         super().reset()
-        self.messages: dict[int, Item] = {}
-        self.blobs: dict[int, Item] = {}
+        self.messages: dict[int, MarkedEntry] = {}
+        self.blobs: dict[int, MarkedEntry] = {}
         self.last_message = self.last_blob = 0
         self.ids: dict[int, str] = {}
         # What this process has written or read, by fingerprint. A run reads before it writes.
@@ -64,14 +64,14 @@ class Contents(Journal):
     def can_expire(self, number: int) -> bool:
         return number in self._dated and not self.expiring.isdisjoint(self._dated[number])
 
-    def entries_of(self, number: int) -> list[Item]:
+    def entries_of(self, number: int) -> list[MarkedEntry]:
         """A message's own entry, and the outputs that hold its side fields."""
         item = self.part(self.messages, number)
         if "sides" not in item.note:
             return [item]
         return [item, *[self.part(self.blobs, side) for side in item.note["sides"].values()]]
 
-    def add_item(self, item: Item) -> None:
+    def add_entry(self, item: MarkedEntry) -> None:
         if number := item.note.get("blob"):
             self.blobs[number], self.last_blob = item, number
         else:
@@ -96,7 +96,7 @@ class Contents(Journal):
             self.known[key] = number
         self.keys.setdefault(abs(number), []).append(key)
 
-    def part(self, parts: dict[int, Item], number: int) -> Item:
+    def part(self, parts: dict[int, MarkedEntry], number: int) -> MarkedEntry:
         if number not in parts:
             raise NotFound(
                 f"A checkpoint of thread {self.id!r} needs an entry that was retracted. Restore "
@@ -111,7 +111,7 @@ class Packer:
     def __init__(self, thread: Contents, serde: SerializerProtocol, is_borrower: bool) -> None:
         self._is_borrower = is_borrower and bool(thread.earlier)
         self._thread, self._serde, self._prints = thread, serde, Fingerprints(serde)
-        self._drafts: list[Draft] = []
+        self._specs: list[EntrySpec] = []
         self._last_message, self._last_blob = thread.last_message, thread.last_blob
         self._messages: dict[Key, int] = {}
         self._blobs: dict[Hashable, int] = {}
@@ -119,7 +119,7 @@ class Packer:
 
     async def commit(self, record: Meta, state: RunState | None) -> None:
         record = {**record, "ids": list(self._ids.items())}
-        await self._thread.commit(self._drafts, record, state=state)
+        await self._thread.commit(self._specs, record, state=state)
         self._thread.known.update(self._blobs)
         for key, number in self._messages.items():
             self._thread.learn(key, number)
@@ -156,7 +156,7 @@ class Packer:
         digest = self._prints.of_dump(kind, data)
         if not (number := self._thread.known.get(digest) or self._blobs.get(digest)):
             number = self._last_blob = self._last_blob + 1
-            self._drafts.append(Draft("state", _value(data), {"blob": number, "type": kind}))
+            self._specs.append(EntrySpec("state", _value(data), {"blob": number, "type": kind}))
             if digest:
                 self._blobs[digest] = number
         return number
@@ -240,7 +240,7 @@ class Packer:
                 note["sides"] = sides
         note["fields"] = self._encode(message)
         note["message"] = self._last_message = self._last_message + 1
-        self._drafts.append(Draft(name, content, note, is_output))
+        self._specs.append(EntrySpec(name, content, note, is_output))
         return self._last_message
 
     def _take_sides(self, message: Any, tool: str) -> dict[str, int]:
@@ -253,7 +253,7 @@ class Packer:
             if len(self._serde.dumps_typed(side)[1]) > BULK:
                 value, note = self._outside(side, is_output=True)
                 sides[name] = note["blob"] = self._last_blob = self._last_blob + 1
-                self._drafts.append(Draft(tool, value, note, is_output=True))
+                self._specs.append(EntrySpec(tool, value, note, is_output=True))
                 fields[name] = {} if needs_dict else None
         return sides
 

@@ -24,9 +24,9 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ebbstore import AsyncStore, Erased, InvalidInput, Store
 from ebbstore.integrations.journal import Journals
-from ebbstore.integrations.langgraph.early import EarlyWrites
+from ebbstore.integrations.langgraph.pending_writes import PendingWrites
 from ebbstore.integrations.langgraph.runs import Runs
-from ebbstore.integrations.langgraph.thread import Step, Thread, config_of
+from ebbstore.integrations.langgraph.thread import SavedCheckpoint, Thread, config_of
 from ebbstore.integrations.langgraph.unpacking import Unpacker
 from ebbstore.toolkit import Bridge, check_count, check_thread_id, wrong_type
 
@@ -58,7 +58,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
         super().__init__(serde=serde)
         self.bridge = Bridge(store, allow_blocking=True)
         self._threads = Journals(Thread, self.bridge, keep)
-        self._runs, self._early = Runs(), EarlyWrites()
+        self._runs, self._pending = Runs(), PendingWrites()
 
     def get_next_version(self, current: int | str | None, channel: None) -> int | str:
         """A thread that was copied from one of LangGraph's own savers has text for versions."""
@@ -75,8 +75,8 @@ class EbbSaver(BaseCheckpointSaver[Any]):
             if not _ns(config):  # each run begins with this call
                 self._runs.begin(config, thread.id, thread.name)
                 thread.begin(self._runs.get(config, thread.id))
-            step = thread.find(_ns(config), get_checkpoint_id(config))
-            return await thread.load(self._unpacker(thread, config), step) if step else None
+            saved = thread.find(_ns(config), get_checkpoint_id(config))
+            return await thread.load(self._unpacker(thread, config), saved) if saved else None
 
         return await self._threads.use(_thread(config), load)
 
@@ -100,14 +100,14 @@ class EbbSaver(BaseCheckpointSaver[Any]):
                 thread.refuse_late(run, checkpoint["id"], parent, *parents)
                 await thread.put(self.serde, run, ns, parent, checkpoint, metadata)
                 is_stored = True
-            await self._early.save(place, thread)
+            await self._pending.save(place, thread)
 
         id, ns, parent = _thread(config), _ns(config), get_checkpoint_id(config)
         metadata, place = get_checkpoint_metadata(config, metadata), (id, ns, checkpoint["id"])
         try:
             await self._threads.use(id, put, read=False)
         except BaseException:
-            self._early.drop(place)
+            self._pending.drop(place)
             raise
         return config_of(config["configurable"]["thread_id"], ns, checkpoint["id"])
 
@@ -127,16 +127,16 @@ class EbbSaver(BaseCheckpointSaver[Any]):
                 await save(thread)
             else:
                 thread.refuse_late(run, None, id)
-                self._early.hold((thread.id, ns, id), save)
+                self._pending.hold((thread.id, ns, id), save)
 
         ns, id = _ns(config), str(config["configurable"]["checkpoint_id"])
         run = self._runs.get(config, _thread(config))
         await self._threads.use(_thread(config), put, read=False)
-        if place := self._early.excess():
+        if place := self._pending.excess():
             try:
-                await self._threads.use(place[0], partial(self._early.save, place))
+                await self._threads.use(place[0], partial(self._pending.save, place))
             except Erased:
-                self._early.drop(place)
+                self._pending.drop(place)
             except Exception:  # it is another run's, whose own `put` will meet it again
                 logger.exception("The writes of thread %r cannot be saved", place[0])
 
@@ -144,9 +144,9 @@ class EbbSaver(BaseCheckpointSaver[Any]):
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         async def load(thread: Thread) -> Mapping[str, DeltaChannelHistory]:
-            step = thread.find(_ns(config), get_checkpoint_id(config))
+            saved = thread.find(_ns(config), get_checkpoint_id(config))
             unpacker = self._unpacker(thread, config)
-            return {name: await thread.history(unpacker, step, name) for name in channels}
+            return {name: await thread.history(unpacker, saved, name) for name in channels}
 
         return await self._threads.use(_thread(config), load)
 
@@ -164,8 +164,10 @@ class EbbSaver(BaseCheckpointSaver[Any]):
         """`keep_latest` retracts the older checkpoints, and `delete` erases the threads."""
 
         async def keep_latest(thread: Thread) -> None:
-            latest = {step.ns: step for step in sorted(thread.shown(), key=lambda step: step.id)}
-            await thread.remove(self.serde, lambda step: step is not latest[step.ns])
+            latest = {
+                saved.ns: saved for saved in sorted(thread.shown(), key=lambda saved: saved.id)
+            }
+            await thread.remove(self.serde, lambda saved: saved is not latest[saved.ns])
 
         if strategy not in ("keep_latest", "delete"):
             raise InvalidInput(f"strategy must be 'keep_latest' or 'delete', not {strategy!r}.")
@@ -175,8 +177,8 @@ class EbbSaver(BaseCheckpointSaver[Any]):
     async def _delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Retract the runs' checkpoints. It reads every thread to find them."""
 
-        def is_of_runs(step: Step) -> bool:
-            return step.record["run"] in runs
+        def is_of_runs(saved: SavedCheckpoint) -> bool:
+            return saved.record["run"] in runs
 
         if runs := {str(id) for id in _several(run_ids, "run_ids")}:
             async for id, _, _ in self._threads.last_records():
@@ -195,16 +197,20 @@ class EbbSaver(BaseCheckpointSaver[Any]):
 
         async def search(thread: Thread) -> builtins.list[Found]:
             found: builtins.list[Found] = []
-            steps, unpacker = (
+            checkpoints, unpacker = (
                 thread.shown(wanted.get("checkpoint_ns")),
                 Unpacker(thread, self.serde),
             )
-            for step in sorted(steps, key=lambda step: step.id, reverse=True):
-                if len(found) == most or (only and step.id != only) or (below and step.id >= below):
+            for saved in sorted(checkpoints, key=lambda saved: saved.id, reverse=True):
+                if (
+                    len(found) == most
+                    or (only and saved.id != only)
+                    or (below and saved.id >= below)
+                ):
                     continue
-                metadata = await unpacker.unpack(step.record["metadata"]) if filter else {}
+                metadata = await unpacker.unpack(saved.record["metadata"]) if filter else {}
                 if all(metadata.get(name) == value for name, value in (filter or {}).items()):
-                    found.append((step.id, step.ns, thread.id))
+                    found.append((saved.id, saved.ns, thread.id))
             return found
 
         if config:
@@ -216,8 +222,12 @@ class EbbSaver(BaseCheckpointSaver[Any]):
 
     async def _load(self, thread_id: str, found: Sequence[Found]) -> builtins.list[CheckpointTuple]:
         async def load(thread: Thread) -> builtins.list[CheckpointTuple]:
-            steps = [thread.find(ns, id) for id, ns, _ in found]
-            return [await thread.load(Unpacker(thread, self.serde), step) for step in steps if step]
+            checkpoints = [thread.find(ns, id) for id, ns, _ in found]
+            return [
+                await thread.load(Unpacker(thread, self.serde), saved)
+                for saved in checkpoints
+                if saved
+            ]
 
         return await self._threads.use(thread_id, load)
 

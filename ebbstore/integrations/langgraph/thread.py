@@ -18,7 +18,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ebbstore import Erased, Meta
-from ebbstore.integrations.items import Item
+from ebbstore.integrations.entries import MarkedEntry
 from ebbstore.integrations.journal import RunState
 from ebbstore.integrations.langgraph.packing import Contents, Packed, Packer
 from ebbstore.integrations.langgraph.runs import Run, state_after, state_at
@@ -35,7 +35,7 @@ class Write(NamedTuple):
 
 
 @dataclass
-class Step:
+class SavedCheckpoint:
     """A checkpoint, and the writes that follow it. They may arrive before it does."""
 
     ns: str
@@ -44,7 +44,7 @@ class Step:
     writes: dict[tuple[str, int], Write] = field(default_factory=dict)
     entries: list[str] = field(default_factory=list)
     ids: list[tuple[int, str]] = field(default_factory=list)  # that its entries gave to messages
-    shown: bool = False  # a pruned step stays, hidden, while a DeltaChannel needs it
+    shown: bool = False  # a pruned one stays, hidden, while a DeltaChannel needs it
 
     def ordered_writes(self) -> list[Write]:
         return sorted(self.writes.values(), key=lambda write: writes_sort_key(*write[:3]))
@@ -64,7 +64,7 @@ class Thread(Contents):
 
     def reset(self) -> None:
         super().reset()
-        self._steps = defaultdict[str, dict[str, Step]](dict)
+        self._checkpoints = defaultdict[str, dict[str, SavedCheckpoint]](dict)
         self._head = ""  # the id of the outermost graph's latest checkpoint
         self._user: tuple[object, str] = None, ""  # the last run's control, and the head it found
 
@@ -80,56 +80,56 @@ class Thread(Contents):
         return run is not None and run.control is self._user[0]
 
     def on_erased(self) -> None:
-        if ids := {id for steps in self._steps.values() for id in steps}:
+        if ids := {id for checkpoints in self._checkpoints.values() for id in checkpoints}:
             self._erased, self.may_be_running = self._erased | ids, False
         super().on_erased()
 
-    def add_record(self, item: Item, record: Meta) -> None:
+    def add_record(self, item: MarkedEntry, record: Meta) -> None:
         self.ids.update(record.get("ids", ()))
         for ns, id in record.get("hide", ()):
-            if id in self._steps[ns]:
-                self._steps[ns][id].shown = False
+            if id in self._checkpoints[ns]:
+                self._checkpoints[ns][id].shown = False
         if "id" not in record:
             return
         ns, id = record["ns"], record["id"]
-        step = self._steps[ns].setdefault(id, Step(ns, id))
-        step.entries.append(item.id)
-        step.ids += record["ids"]
+        saved = self._checkpoints[ns].setdefault(id, SavedCheckpoint(ns, id))
+        saved.entries.append(item.id)
+        saved.ids += record["ids"]
         if "writes" in record:
             for idx, channel, value in record["writes"]:
                 task = record["task"]
-                step.writes[task, idx] = Write(record["path"], task, idx, channel, value)
+                saved.writes[task, idx] = Write(record["path"], task, idx, channel, value)
         else:
-            step.record, step.shown = record, True
+            saved.record, saved.shown = record, True
             self._head = self._head if ns else max(self._head, id)
             self._erased.discard(id)  # it was copied back
 
-    def shown(self, ns: str | None = None) -> list[Step]:
-        spaces = self._steps.values() if ns is None else [self._steps.get(ns, {})]
-        return [step for steps in spaces for step in steps.values() if step.shown]
+    def shown(self, ns: str | None = None) -> list[SavedCheckpoint]:
+        spaces = self._checkpoints.values() if ns is None else [self._checkpoints.get(ns, {})]
+        return [saved for checkpoints in spaces for saved in checkpoints.values() if saved.shown]
 
     def has(self, ns: str, id: str) -> bool:
         """Whether this checkpoint is stored, shown or not."""
-        step = self._steps.get(ns, {}).get(id)
-        return bool(step and step.record)
+        saved = self._checkpoints.get(ns, {}).get(id)
+        return bool(saved and saved.record)
 
-    def find(self, ns: str, id: str | None) -> Step | None:
+    def find(self, ns: str, id: str | None) -> SavedCheckpoint | None:
         """With no id, the latest."""
         if not id:
-            return max(self.shown(ns), key=lambda step: step.id, default=None)
-        step = self._steps.get(ns, {}).get(id)
-        return step if step and step.shown else None
+            return max(self.shown(ns), key=lambda saved: saved.id, default=None)
+        saved = self._checkpoints.get(ns, {}).get(id)
+        return saved if saved and saved.shown else None
 
-    async def load(self, unpacker: Unpacker, step: Step) -> CheckpointTuple:
-        unpack, record = unpacker.unpack, step.record
+    async def load(self, unpacker: Unpacker, saved: SavedCheckpoint) -> CheckpointTuple:
+        unpack, record = unpacker.unpack, saved.record
         checkpoint = await unpack(record["checkpoint"])
         checkpoint["channel_values"] = {k: await unpack(v) for k, v in record["values"].items()}
         return CheckpointTuple(
-            config_of(self.id, step.ns, step.id),
+            config_of(self.id, saved.ns, saved.id),
             checkpoint,
             await unpack(record["metadata"]),
-            config_of(self.id, step.ns, record["parent"]) if record["parent"] else None,
-            [(w.task_id, w.channel, await unpack(w.value)) for w in step.ordered_writes()],
+            config_of(self.id, saved.ns, record["parent"]) if record["parent"] else None,
+            [(w.task_id, w.channel, await unpack(w.value)) for w in saved.ordered_writes()],
         )
 
     async def put(
@@ -173,11 +173,11 @@ class Thread(Contents):
         task: str,
         path: str,
     ) -> None:
-        packer, step = await self._packer(serde, run, ns, id), self._steps[ns].get(id)
+        packer, saved = await self._packer(serde, run, ns, id), self._checkpoints[ns].get(id)
         new = []
         for position, (channel, value) in enumerate(writes):
             idx = WRITES_IDX_MAP.get(channel, position)
-            if idx < 0 or not step or (task, idx) not in step.writes:
+            if idx < 0 or not saved or (task, idx) not in saved.writes:
                 new.append([idx, channel, packer.pack(value)])
         if not new:
             return
@@ -205,26 +205,26 @@ class Thread(Contents):
         self, serde: SerializerProtocol, run: Run | None, ns: str, id: str | None
     ) -> Packer:
         # If the thread left the cache in mid-run, a read shows again what is stored already.
-        if self.messages and not self.known and (step := self.find(ns, id) or self.find("", None)):
-            await self.load(Unpacker(self, serde), step)
+        if self.messages and not self.known and (saved := self.find(ns, id) or self.find("", None)):
+            await self.load(Unpacker(self, serde), saved)
         return Packer(self, serde, self.is_used_by(run))
 
-    def _lineage(self, step: Step, channel: str) -> Iterator[Step]:
+    def _lineage(self, saved: SavedCheckpoint, channel: str) -> Iterator[SavedCheckpoint]:
         """The ancestors, nearest first, up to and with one that has the channel's value."""
-        steps = self._steps[step.ns]
-        for _ in range(len(steps)):
-            parent = steps.get(step.record["parent"])
+        checkpoints = self._checkpoints[saved.ns]
+        for _ in range(len(checkpoints)):
+            parent = checkpoints.get(saved.record["parent"])
             if not (parent and parent.record):
                 return
-            yield (step := parent)
-            if channel in step.record["values"]:
+            yield (saved := parent)
+            if channel in saved.record["values"]:
                 return
 
     async def history(
-        self, unpacker: Unpacker, step: Step | None, channel: str
+        self, unpacker: Unpacker, saved: SavedCheckpoint | None, channel: str
     ) -> DeltaChannelHistory:
         unpack = unpacker.unpack
-        line = list(self._lineage(step, channel))[::-1] if step else []
+        line = list(self._lineage(saved, channel))[::-1] if saved else []
         writes = [w for each in line for w in each.ordered_writes() if w.channel == channel]
         await unpacker.read_ahead([write.value for write in writes])
         history = DeltaChannelHistory(
@@ -234,33 +234,43 @@ class Thread(Contents):
             history["seed"] = await unpack(line[0].record["values"][channel])
         return history
 
-    async def remove(self, serde: SerializerProtocol, unwanted: Callable[[Step], bool]) -> None:
+    async def remove(
+        self, serde: SerializerProtocol, unwanted: Callable[[SavedCheckpoint], bool]
+    ) -> None:
         """Retract checkpoints, but only hide those that a remaining DeltaChannel is built from."""
-        if not (removed := {(step.ns, step.id) for step in self.shown() if unwanted(step)}):
+        if not (removed := {(saved.ns, saved.id) for saved in self.shown() if unwanted(saved)}):
             return
-        steps = [step for each in self._steps.values() for step in each.values() if step.record]
-        kept = [step for step in steps if step.shown and (step.ns, step.id) not in removed]
-        needed = {(step.ns, step.id) for step in kept}
-        for channel in {channel for step in steps for channel in step.record["deltas"]}:
+        checkpoints = [
+            saved for each in self._checkpoints.values() for saved in each.values() if saved.record
+        ]
+        kept = [
+            saved for saved in checkpoints if saved.shown and (saved.ns, saved.id) not in removed
+        ]
+        needed = {(saved.ns, saved.id) for saved in kept}
+        for channel in {channel for saved in checkpoints for channel in saved.record["deltas"]}:
             walked = set()
-            for step in kept:
-                if channel not in step.record["values"]:
-                    for ancestor in self._lineage(step, channel):
+            for saved in kept:
+                if channel not in saved.record["values"]:
+                    for ancestor in self._lineage(saved, channel):
                         if (ancestor.ns, ancestor.id) in walked:
                             break
                         walked.add((ancestor.ns, ancestor.id))
             needed |= walked
-        gone = [step for step in steps if (step.ns, step.id) not in needed]
+        gone = [saved for saved in checkpoints if (saved.ns, saved.id) not in needed]
         record = {
             "hide": sorted(removed & needed),
-            "ids": [pair for step in gone for pair in step.ids],
+            "ids": [pair for saved in gone for pair in saved.ids],
         }
         state = await self._state_with(serde, kept) if ("", self._head) in removed else None
-        await self.commit([], record, [id for step in gone for id in step.entries], state)
+        await self.commit([], record, [id for saved in gone for id in saved.entries], state)
 
-    async def _state_with(self, serde: SerializerProtocol, steps: list[Step]) -> RunState:
+    async def _state_with(
+        self, serde: SerializerProtocol, checkpoints: list[SavedCheckpoint]
+    ) -> RunState:
         """Where the thread stands once only these are left."""
-        if not (head := max([s for s in steps if not s.ns], key=lambda s: s.id, default=None)):
+        if not (
+            head := max([s for s in checkpoints if not s.ns], key=lambda s: s.id, default=None)
+        ):
             return RunState.OVER
         found = await self.load(Unpacker(self, serde), head)
         writes = [(channel, value) for _, channel, value in found.pending_writes or ()]

@@ -7,7 +7,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from ebbstore import ValueExpired
-from ebbstore.integrations.items import Item
+from ebbstore.integrations.entries import MarkedEntry
 from ebbstore.integrations.langgraph import embedded, shapes
 from ebbstore.integrations.langgraph.packing import Contents, Packed
 from ebbstore.integrations.langgraph.shapes import Fingerprints
@@ -125,7 +125,7 @@ class Unpacker:
             self._thread.copiers[signed], size = made
             self._thread.weight += size
 
-    async def _content(self, item: Item) -> Any:
+    async def _content(self, item: MarkedEntry) -> Any:
         if (value := self._thread.texts.get(item.id)) is None:
             value = await self._thread.read(item)
             if not item.ref.expires_at:  # only the store knows what has expired

@@ -16,12 +16,12 @@ from agents import (
 )
 
 from ebbstore import AsyncAttempt, Conflict, WaitTimeout, events
-from ebbstore.integrations.items import all_entries
+from ebbstore.integrations.entries import all_entries
 from ebbstore.integrations.openai_agents.history import History
 from ebbstore.integrations.openai_agents.model_steps import Responses
-from ebbstore.integrations.openai_agents.narration import Narration
-from ebbstore.integrations.openai_agents.retelling import ANSWERED, ASKED, describe
+from ebbstore.integrations.openai_agents.rebuilding import ANSWERED, ASKED, describe
 from ebbstore.integrations.openai_agents.steps import Steps, call_name
+from ebbstore.integrations.openai_agents.streaming import EventStreamer
 from ebbstore.integrations.openai_agents.tool_steps import ToolSteps
 from ebbstore.integrations.session_items import MARK, Item
 
@@ -38,11 +38,11 @@ class Approvals:
         steps: Steps,
         responses: Responses,
         tools: ToolSteps,
-        narration: Narration,
+        streamer: EventStreamer,
         timeout: timedelta | None,
     ) -> None:
         self._attempt, self._steps, self._responses, self._tools = attempt, steps, responses, tools
-        self._narration, self._timeout = narration, timeout
+        self._streamer, self._timeout = streamer, timeout
         self._asked: dict[str, str] = {}  # by signal, the tools that earlier replays asked about
         self._asked_servers: set[str] = set()  # the hosted MCP servers among those
         self._decided: set[str] = set()
@@ -130,17 +130,17 @@ class Approvals:
         asked = [await self._post(ASKED, request) for request in requests]
         for request in requests:
             self._asked[request["signal"]] = request["tool"]
-            await self._narration.emit(ASKED, request)
-        name = f"decisions:{self._narration.round}"
+            await self._streamer.emit(ASKED, request)
+        name = f"decisions:{self._streamer.round}"
         decisions: list[Item] = await self._steps.run(name, lambda: self._ask(requests, asked[0]))
-        self._narration.round += 1
+        self._streamer.round += 1
         for decision in decisions:
-            await self._narration.emit(ANSWERED, decision)
+            await self._streamer.emit(ANSWERED, decision)
             await self._post(ANSWERED, decision)
         return decisions
 
     async def _ask(self, requests: list[Item], first_id: str) -> list[Item]:
-        await self._narration.pause()
+        await self._streamer.pause()
         answers = await asyncio.gather(*map(self._answer, requests), return_exceptions=True)
         late, decisions = None, []
         for request, answer in zip(requests, answers, strict=True):

@@ -7,7 +7,7 @@ from typing import Any
 from ebbstore import AsyncAttempt, AsyncStore, Conflict
 from ebbstore.integrations.openai_agents import sdk
 from ebbstore.integrations.openai_agents.edits import Edits
-from ebbstore.integrations.openai_agents.history import Stored
+from ebbstore.integrations.openai_agents.history import ItemEntry
 from ebbstore.integrations.session_items import Item, pack
 from ebbstore.toolkit import Bridge
 
@@ -23,10 +23,10 @@ class Compactable(ABC):
     async def get_items(self, limit: int | None = None) -> list[Any]: ...
 
     @abstractmethod
-    async def _last(self, limit: int | None) -> list[Stored]: ...
+    async def _last(self, limit: int | None) -> list[ItemEntry]: ...
 
     @abstractmethod
-    async def _load(self, chosen: Sequence[Stored]) -> list[Item]: ...
+    async def _load(self, chosen: Sequence[ItemEntry]) -> list[Item]: ...
 
     @abstractmethod
     async def _start_again(self) -> None: ...
@@ -76,7 +76,7 @@ class Compactable(ABC):
         if self._read_ids in (None, [item.id for item in old]) and not await self._is_in_a_turn():
             await self._replace(old, new, 0)
 
-    async def _replace_suffix(self, old: Sequence[Stored], new: list[Item]) -> bool:
+    async def _replace_suffix(self, old: Sequence[ItemEntry], new: list[Item]) -> bool:
         await self._start_again()
         now = await self._last(len(old) + 1)
         if not old or [item.id for item in now[-len(old) :]] != [item.id for item in old]:
@@ -92,7 +92,7 @@ class Compactable(ABC):
         return True
 
     async def _replace(
-        self, old: Sequence[Stored], new: list[Item], after: int, key: str | None = None
+        self, old: Sequence[ItemEntry], new: list[Item], after: int, key: str | None = None
     ) -> None:
         """`after` is the position of the last item that stays."""
         async with self._store.batch():

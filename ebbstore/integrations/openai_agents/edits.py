@@ -9,7 +9,13 @@ from typing import Any
 from ebbstore import AsyncAttempt, AsyncStore, Message, Meta, Output, Value
 from ebbstore.integrations import session_items
 from ebbstore.integrations.openai_agents import results
-from ebbstore.integrations.openai_agents.history import REMOVED, WRITER, History, Stored, Unfinished
+from ebbstore.integrations.openai_agents.history import (
+    REMOVED,
+    WRITER,
+    History,
+    ItemEntry,
+    Unfinished,
+)
 from ebbstore.integrations.session_items import MARK, STANDS_FOR, Item, Packed
 
 _RECENT = 16
@@ -36,7 +42,7 @@ class Edits:
             calls = map(session_items.call_made, items[-_RECENT:])
             self._read = dict(filter(None, calls))
 
-    async def add(self, items: Sequence[Packed]) -> list[Stored]:
+    async def add(self, items: Sequence[Packed]) -> list[ItemEntry]:
         tools, self._read = self._read, {}
         added = []
         for packed in items:
@@ -53,7 +59,7 @@ class Edits:
             added.append(written)
         return added
 
-    async def remove(self, items: Sequence[Stored], key: str | None = None) -> None:
+    async def remove(self, items: Sequence[ItemEntry], key: str | None = None) -> None:
         """Leaves a note, from which a retry can put back what was there before its submission."""
         submission = self._attempt.submission.id if self._attempt else None
         older = [s for s in items if submission and s.submission != submission]
@@ -97,14 +103,14 @@ class Edits:
                 await self.retract(*[s.id for s in call.since_result if s.submission == submission])
         return call.tool
 
-    async def _write(self, packed: Packed) -> Stored:
+    async def _write(self, packed: Packed) -> ItemEntry:
         name, value, meta = packed.name, packed.value, packed.meta | self._writer
         if packed.is_output:
             meta = results.with_outline(meta, value)
             output = await self._writes.record(value, tool=name, meta=meta, keep=self._keep)
-            return Stored("output", output.id, name, meta, output.ref)
+            return ItemEntry("output", output.id, name, meta, output.ref)
         message = await self._writes.append(name, value, meta=meta)
-        return Stored("message", message.id, name, meta, message.ref)
+        return ItemEntry("message", message.id, name, meta, message.ref)
 
 
 class _Unfenced:

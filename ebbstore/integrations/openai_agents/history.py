@@ -7,7 +7,7 @@ from typing import Any
 
 from ebbstore import AsyncAttempt, AsyncStore, Entry, Meta, Ref, Submission, Value
 from ebbstore.integrations import session_items
-from ebbstore.integrations.items import newest_first, no_sidecars
+from ebbstore.integrations.entries import newest_first, no_sidecars
 from ebbstore.integrations.session_items import MARK
 from ebbstore.toolkit import check_count
 
@@ -20,7 +20,7 @@ _CALL_SEARCH_LIMIT = 1000
 
 
 @dataclass(frozen=True)
-class Stored:
+class ItemEntry:
     """An item's entry. `value` is None unless the event holds it. `turn` is right in a fork too."""
 
     kind: str
@@ -56,8 +56,8 @@ class Unfinished:
     """
 
     ids: frozenset[str]
-    items: tuple[Stored, ...]
-    removed: tuple[Stored, ...]
+    items: tuple[ItemEntry, ...]
+    removed: tuple[ItemEntry, ...]
     inherited: frozenset[str]
     is_intact: bool
 
@@ -67,7 +67,7 @@ class Call:
     """`since_result` is its result, if it has one, and the items after that, newest first."""
 
     tool: str | None
-    since_result: list[Stored]
+    since_result: list[ItemEntry]
 
 
 class History:
@@ -77,7 +77,7 @@ class History:
 
     async def last(
         self, limit: int | None, without: Unfinished | None = None, *, finished: bool = False
-    ) -> list[Stored]:
+    ) -> list[ItemEntry]:
         """Oldest first. Loads no sidecar of an item.
 
         `finished` leaves out the edits of a submission that has not settled, as a fork does.
@@ -93,7 +93,7 @@ class History:
             if turn and turn == unsettled:
                 if REMOVED in (entry.meta or {}):
                     removed += await self._taken(entry)
-            elif (item := stored(entry)) and not (without and item.id in without.ids):
+            elif (item := item_entry(entry)) and not (without and item.id in without.ids):
                 found.append(item)
                 if len(found) >= wanted:
                     break
@@ -115,13 +115,13 @@ class History:
 
     async def call(self, call_id: str) -> Call:
         """After an approval, a result is saved apart from its call."""
-        later: list[Stored] = []
+        later: list[ItemEntry] = []
         answered, left = 0, _CALL_SEARCH_LIMIT
         async for entry in self.newest_first():
             made = session_items.call_in(entry.meta or {})
             if made and made.id == call_id:
                 return Call(made.tool, later[:answered])
-            if item := stored(entry):
+            if item := item_entry(entry):
                 later.append(item)
                 if session_items.answered_in(item.meta) == call_id:
                     answered = len(later)
@@ -162,11 +162,11 @@ class History:
             return None
         tries = await self.tries(current)
         ids, inherited, writers = set(), set(), {each.id for each in tries}
-        items: list[Stored] = []
-        removed: list[Stored] = []
+        items: list[ItemEntry] = []
+        removed: list[ItemEntry] = []
         is_intact, is_followed = True, False
         async for entry in self.newest_first(after=tries[-1].position):
-            meta, item = entry.meta or {}, stored(entry)
+            meta, item = entry.meta or {}, item_entry(entry)
             submission, number = meta.get(WRITER, (None, 0))
             if submission not in writers:
                 is_followed = is_followed or item is not None
@@ -188,12 +188,12 @@ class History:
             frozenset(ids), tuple(items[::-1]), older, frozenset(inherited), is_intact
         )
 
-    async def _taken(self, note: Entry) -> list[Stored]:
+    async def _taken(self, note: Entry) -> list[ItemEntry]:
         assert note.ref
         value: Any = await self._store.values.read(note.ref)
         ids = [id for _, id, *_ in value["items"]]
         entries = await self._store.conversations.fetch(self._conversation, ids, load=no_sidecars)
-        return [item for entry in entries if (item := stored(entry))]
+        return [item for entry in entries if (item := item_entry(entry))]
 
     def newest_first(self, size: int = 16, **options: Any) -> AsyncIterator[Entry]:
         return newest_first(self._store, self._conversation, size, **options)
@@ -208,9 +208,9 @@ def writer(entry: Entry) -> str | None:
     return entry.submission if entry.meta and WRITER in entry.meta else None
 
 
-def stored(entry: Entry) -> Stored | None:
+def item_entry(entry: Entry) -> ItemEntry | None:
     name = entry.tool or entry.role
     if name and entry.ref and entry.meta and MARK in entry.meta:
         place = entry.position, entry.submission
-        return Stored(entry.kind, entry.id, name, entry.meta, entry.ref, *place, entry.value)
+        return ItemEntry(entry.kind, entry.id, name, entry.meta, entry.ref, *place, entry.value)
     return None

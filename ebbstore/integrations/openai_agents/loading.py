@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ebbstore import AsyncStore, Entry
 from ebbstore.integrations import session_items
 from ebbstore.integrations.openai_agents import question, results
-from ebbstore.integrations.openai_agents.history import History, Stored, stored, writer
+from ebbstore.integrations.openai_agents.history import History, ItemEntry, item_entry, writer
 from ebbstore.integrations.session_items import MARK, Item
 
 _NESTED = frozenset((dict, list))
@@ -21,7 +21,7 @@ class _Ready(NamedTuple):
     is_item: bool
     writer: str | None
     copy: Callable[[], Item] | None
-    question: Stored | None = None
+    question: ItemEntry | None = None
 
 
 class _Form:
@@ -36,7 +36,7 @@ class _Form:
             return False
         return not self._is_large(entry) or results.may_have_media(meta, ref)
 
-    def item(self, entry: Entry | Stored) -> Item:
+    def item(self, entry: Entry | ItemEntry) -> Item:
         meta, ref, value = entry.meta, entry.ref, entry.value
         assert meta and ref
         if isinstance(entry, Entry) and entry.expired:
@@ -54,16 +54,16 @@ class _Form:
         if not (meta and MARK in meta and entry.ref and (entry.tool or entry.role)):
             return _Ready(entry.id, False, turn, None)
         if "question" in meta[MARK]:
-            return _Ready(entry.id, True, turn, None, stored(entry))
+            return _Ready(entry.id, True, turn, None, item_entry(entry))
         item = self.item(entry)
         if _NESTED.isdisjoint(map(type, item.values())):
             return _Ready(entry.id, True, turn, item.copy)
         # Faster than parsing JSON, and exact for NaN, huge integers and lone surrogates.
         return _Ready(entry.id, True, turn, partial(marshal.loads, marshal.dumps(item)))
 
-    def _is_large(self, entry: Entry | Stored) -> bool:
+    def _is_large(self, entry: Entry | ItemEntry) -> bool:
         assert entry.meta and entry.ref
-        tool = entry.name if isinstance(entry, Stored) else entry.tool or ""
+        tool = entry.name if isinstance(entry, ItemEntry) else entry.tool or ""
         return results.is_large(tool, entry.meta, entry.ref, self._over)
 
 
@@ -95,7 +95,7 @@ class Loader:
         questions |= zip([item.id for item in rest], await self.load(rest), strict=True)
         return [each.copy() if each.copy else questions[each.id] for each in shown]
 
-    async def load(self, chosen: Sequence[Stored]) -> list[Item]:
+    async def load(self, chosen: Sequence[ItemEntry]) -> list[Item]:
         form = self._form
         lacking = [s.id for s in chosen if s.value is None and not s.is_question]
         turns = {s.turn for s in chosen if s.is_bare and s.turn}
@@ -110,10 +110,10 @@ class Loader:
             for s in chosen
         ]
 
-    async def one(self, item: Stored) -> Item:
+    async def one(self, item: ItemEntry) -> Item:
         return (await self.load([item]))[0]
 
-    async def _question(self, item: Stored, found: dict[str, Entry]) -> Item:
+    async def _question(self, item: ItemEntry, found: dict[str, Entry]) -> Item:
         entry = found.get(item.turn or "")
         if item.is_bare and entry and entry.value is not None:
             return question.bare(entry)

@@ -9,7 +9,7 @@ from agents.items import TResponseStreamEvent
 from openai.types.responses import Response, ResponseCompletedEvent
 
 from ebbstore.integrations.openai_agents.guardrails import Guardrails
-from ebbstore.integrations.openai_agents.retelling import describe
+from ebbstore.integrations.openai_agents.rebuilding import describe
 from ebbstore.integrations.openai_agents.steps import Steps
 from ebbstore.integrations.session_items import Item
 

@@ -5,8 +5,8 @@ from hashlib import sha256
 
 from ebbstore import AsyncStore, Conflict, Meta
 from ebbstore.integrations import session_items
-from ebbstore.integrations.items import all_entries, newest_first
-from ebbstore.integrations.openai_agents.history import stored
+from ebbstore.integrations.entries import all_entries, newest_first
+from ebbstore.integrations.openai_agents.history import item_entry
 
 _RESUMED = "openai_resumed"
 
@@ -43,7 +43,7 @@ async def require_current(store: AsyncStore, conversation: str, calls: set[str])
     """The calls must still be in the history, if they ever were, with no user's message after."""
     is_overtaken = False
     async for entry in newest_first(store, conversation):
-        if item := stored(entry):
+        if item := item_entry(entry):
             if (made := session_items.call_in(item.meta)) and made.id in calls:
                 if is_overtaken:
                     raise _out_of_date("later messages have overtaken its calls")

@@ -11,7 +11,7 @@ from ebbstore.integrations import session_items
 from ebbstore.integrations.openai_agents import saved_states, sdk
 from ebbstore.integrations.openai_agents.compaction import Compactable
 from ebbstore.integrations.openai_agents.edits import Edits
-from ebbstore.integrations.openai_agents.history import History, Stored, Unfinished, is_unlimited
+from ebbstore.integrations.openai_agents.history import History, ItemEntry, Unfinished, is_unlimited
 from ebbstore.integrations.openai_agents.loading import Loader
 from ebbstore.integrations.openai_agents.question import question
 from ebbstore.integrations.session_items import Item, is_encrypted, not_encrypted, pack
@@ -74,7 +74,7 @@ class EbbSession(Compactable):
         self._resumes = self._may_lack_question = bool(resume)
         self._reads: list[int | None] = []  # the limit of the first
         self._question: Item | None = None  # given to the model, and not stored yet
-        self._results: dict[str, Stored] = {}  # those that it wrote, by the id of the call
+        self._results: dict[str, ItemEntry] = {}  # those that it wrote, by the id of the call
         if self._over is not None:
             self._read_compaction_items = self._read_afresh
 
@@ -189,7 +189,7 @@ class EbbSession(Compactable):
         async with self._store.batch():
             await self._edits.note(waiting, saved_states.mark(waiting))
 
-    async def _last(self, limit: int | None) -> list[Stored]:
+    async def _last(self, limit: int | None) -> list[ItemEntry]:
         """Until a retry first writes, it sees the history without its earlier attempts' edits."""
         return await self._history.last(limit, await self._unfinished(), finished=not self._attempt)
 
@@ -209,10 +209,10 @@ class EbbSession(Compactable):
             return None
         return await self._history.unfinished(self._attempt)
 
-    async def _load(self, chosen: Sequence[Stored]) -> list[Item]:
+    async def _load(self, chosen: Sequence[ItemEntry]) -> list[Item]:
         return await self._loader.load(chosen)
 
-    def _remember(self, added: Sequence[Stored]) -> None:
+    def _remember(self, added: Sequence[ItemEntry]) -> None:
         self._results |= {id: s for s in added if (id := session_items.result_of(s.meta))}
 
     async def _previewed(self, item: Item) -> Item:

@@ -20,11 +20,11 @@ from ebbstore.integrations.openai_agents.approvals import Approvals
 from ebbstore.integrations.openai_agents.guardrails import Guardrails
 from ebbstore.integrations.openai_agents.history import History
 from ebbstore.integrations.openai_agents.model_steps import Responses
-from ebbstore.integrations.openai_agents.narration import Narration
 from ebbstore.integrations.openai_agents.reading import output_tools
+from ebbstore.integrations.openai_agents.rebuilding import ANSWERED, ASKED
 from ebbstore.integrations.openai_agents.replayable import Replayable
-from ebbstore.integrations.openai_agents.retelling import ANSWERED, ASKED
 from ebbstore.integrations.openai_agents.steps import Steps
+from ebbstore.integrations.openai_agents.streaming import EventStreamer
 from ebbstore.integrations.openai_agents.tool_steps import ToolSteps
 from ebbstore.integrations.openai_agents.turn_session import TurnSession
 from ebbstore.toolkit import check_duration, wrong_type
@@ -64,9 +64,9 @@ async def run_turn(
     steps, guardrails = Steps(attempt, keep), Guardrails(config)
     session = TurnSession(attempt, guardrails, keep, preview_over)
     responses = Responses(steps, guardrails, session.next_response)
-    narration = Narration(attempt, steps, guardrails)
-    tools = ToolSteps(steps, session, responses, narration.failed.add)
-    approvals = Approvals(attempt, steps, responses, tools, narration, approval_timeout)
+    streamer = EventStreamer(attempt, steps, guardrails)
+    tools = ToolSteps(steps, session, responses, streamer.failed.add)
+    approvals = Approvals(attempt, steps, responses, tools, streamer, approval_timeout)
     await approvals.begin()
     readers = [] if preview_over is None else output_tools(attempt.store, session.session_id)
     replayable = Replayable(responses, tools, approvals, guardrails, readers)
@@ -74,7 +74,7 @@ async def run_turn(
     _filter_first(config, session)
     wrapped = wrap_session(session) if wrap_session else session
     await session.begin()
-    await _hide_earlier_tries(attempt, await narration.begin())
+    await _hide_earlier_tries(attempt, await streamer.begin())
     answered = await _follow_ups(attempt, 0, responses)
     input: Any = await session.ask([attempt.submission, *attempt.joined[:answered]])
     while True:
@@ -83,7 +83,7 @@ async def run_turn(
         )
         try:
             async for event in run.stream_events():
-                await narration.tell(event)
+                await streamer.add(event)
         except BaseException as error:
             run.cancel()
             await tools.settle()
@@ -104,13 +104,13 @@ async def run_turn(
             continue
         if guardrails.has_passed_output:
             await session.release()
-            await narration.release()
+            await streamer.release()
         if (joined := await _follow_ups(attempt, answered, responses)) > answered:
             input, answered = await session.ask(attempt.joined[answered:joined]), joined
             agent, runner_options["context"] = run.last_agent, run.context_wrapper.context
         else:
             await session.finish()
-            await narration.end()
+            await streamer.end()
             return run
 
 

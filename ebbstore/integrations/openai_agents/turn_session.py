@@ -10,7 +10,7 @@ from ebbstore import AsyncAttempt, Submission
 from ebbstore.integrations import session_items
 from ebbstore.integrations.openai_agents import question
 from ebbstore.integrations.openai_agents.guardrails import Guardrails
-from ebbstore.integrations.openai_agents.history import Stored, Unfinished, stored
+from ebbstore.integrations.openai_agents.history import ItemEntry, Unfinished, item_entry
 from ebbstore.integrations.openai_agents.session import EbbSession
 from ebbstore.integrations.session_items import MARK, STANDS_FOR, Item, Packed, not_encrypted
 
@@ -41,10 +41,10 @@ class TurnSession(EbbSession):
         super().__init__(attempt.store, conversation, attempt=attempt, keep=keep, preview_over=over)
         self._guardrails = guardrails
         self._asked: list[tuple[Item, Packed]] = []  # and not added yet
-        self._ahead: list[Stored] = []
-        self._added: list[Stored] = []  # since the current response began
+        self._ahead: list[ItemEntry] = []
+        self._added: list[ItemEntry] = []  # since the current response began
         self._is_caught_up = False  # all that is ahead belongs to the current response
-        self._withheld: dict[str, Stored] = {}  # by the id of its stand-in
+        self._withheld: dict[str, ItemEntry] = {}  # by the id of its stand-in
         self._lock = asyncio.Lock()
 
     async def begin(self) -> None:
@@ -64,7 +64,7 @@ class TurnSession(EbbSession):
             self._ahead = await self._edits.add(copies)
         await self._find_withheld(self._ahead)
 
-    async def _copies(self, items: list[Stored]) -> list[Packed]:
+    async def _copies(self, items: list[ItemEntry]) -> list[Packed]:
         ids = {each.id for item in items for each in (item, self._real(item))}
         found = await self._store.conversations.fetch(self.session_id, list(ids))
         values: dict[str, Any] = {entry.id: entry.value for entry in found}
@@ -141,7 +141,7 @@ class TurnSession(EbbSession):
             await self._write_ahead([*before, result], self._until("", call))
             self._is_caught_up = True
 
-    async def _write_ahead(self, new: list[Packed], stale: list[Stored]) -> None:
+    async def _write_ahead(self, new: list[Packed], stale: list[ItemEntry]) -> None:
         added = await self._write(new, stale)
         self._ahead = [item for item in self._ahead if item not in stale] + added
 
@@ -168,20 +168,20 @@ class TurnSession(EbbSession):
             self._ahead, self._added, self._asked = ahead, self._added + known, asked
             self._remember([self._real(item) for item in known])
 
-    async def _write(self, new: list[Packed], stale: list[Stored]) -> list[Stored]:
+    async def _write(self, new: list[Packed], stale: list[ItemEntry]) -> list[ItemEntry]:
         async with self._store.batch():
             await self._edits.retract(*[item.id for item in stale])
             added = await self._edits.add([self._guarded(packed) for packed in new])
         await self._find_withheld(added)
         return added
 
-    def _until(self, *calls: str) -> list[Stored]:
+    def _until(self, *calls: str) -> list[ItemEntry]:
         return [item for item in self._ahead if item.meta.get(_UNTIL) in calls]
 
-    def _answers(self, item: Stored) -> str:
+    def _answers(self, item: ItemEntry) -> str:
         return item.meta.get(_UNTIL) or session_items.answered_in(self._real(item).meta)
 
-    def _is(self, item: Stored, packed: Packed) -> bool:
+    def _is(self, item: ItemEntry, packed: Packed) -> bool:
         real = self._real(item)
         return real.meta[MARK] == packed.meta[MARK] and real.ref.matches(packed.value)
 
@@ -203,12 +203,12 @@ class TurnSession(EbbSession):
             return replace(packed, stand_in={**item, "output": WITHHELD_RESULT})
         return packed
 
-    async def _find_withheld(self, items: list[Stored]) -> None:
+    async def _find_withheld(self, items: list[ItemEntry]) -> None:
         if ids := {item.meta[STANDS_FOR]: item.id for item in items if STANDS_FOR in item.meta}:
             found = await self._store.conversations.fetch(self.session_id, list(ids))
-            self._withheld |= {ids[e.id]: item for e in found if (item := stored(e))}
+            self._withheld |= {ids[e.id]: item for e in found if (item := item_entry(e))}
 
-    def _real(self, item: Stored) -> Stored:
+    def _real(self, item: ItemEntry) -> ItemEntry:
         return self._withheld.get(item.id, item)
 
     async def _items(self, limit: int | None) -> list[Item]:
@@ -216,7 +216,7 @@ class TurnSession(EbbSession):
             return await self._load(await self._last(limit))
         return await super()._items(limit)
 
-    async def _load(self, chosen: Sequence[Stored]) -> list[Item]:
+    async def _load(self, chosen: Sequence[ItemEntry]) -> list[Item]:
         return await super()._load([self._real(item) for item in chosen])
 
     def _pack(self, item: Item, asked: list[tuple[Item, Packed]]) -> Packed:

@@ -14,12 +14,12 @@ from pydantic_ai.conversation_store import (
 from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 from ebbstore import Meta, NotFound, ValueExpired
-from ebbstore.integrations.items import Item
-from ebbstore.integrations.journal import Draft, RunState
+from ebbstore.integrations.entries import MarkedEntry
+from ebbstore.integrations.journal import EntrySpec, RunState
 from ebbstore.integrations.tool_results import (
     MessageJournal,
     Place,
-    Stored,
+    SplitMessage,
     is_bulk,
     read_ahead,
     split,
@@ -34,20 +34,20 @@ class Chat(MessageJournal):
 
     def reset(self) -> None:
         super().reset()
-        self.messages: dict[str, Stored] = {}
-        self._spills: dict[str, Item] = {}
+        self.messages: dict[str, SplitMessage] = {}
+        self._spills: dict[str, MarkedEntry] = {}
         self._record: Meta | None = None
 
-    def add_item(self, item: Item) -> None:
+    def add_entry(self, item: MarkedEntry) -> None:
         if "handle" in item.note:
             self._spills[item.note["handle"]] = item
         else:
-            super().add_item(item)
+            super().add_entry(item)
 
-    def add_message(self, message: Stored) -> None:
+    def add_message(self, message: SplitMessage) -> None:
         self.messages[message.item.note["id"]] = message
 
-    def add_record(self, item: Item, record: Meta) -> None:
+    def add_record(self, item: MarkedEntry, record: Meta) -> None:
         self._record = record
 
     async def erase_if_unsaved(self) -> None:
@@ -65,17 +65,17 @@ class Chat(MessageJournal):
         return record
 
     async def save(
-        self, record: ConversationRecord, drafts: Sequence[Draft] = ()
+        self, record: ConversationRecord, specs: Sequence[EntrySpec] = ()
     ) -> ConversationRecord:
         dumped = _RECORD.dump_python(record, mode="json", exclude={"conversation_id"})
         saved = record_of(self.id, dumped)  # what cannot be read back must not be written
         asked = record.deferred_tool_requests
         is_waiting = asked and (asked.calls or asked.approvals)
-        await self.commit(drafts, dumped, state=RunState.WAITING if is_waiting else RunState.OVER)
+        await self.commit(specs, dumped, state=RunState.WAITING if is_waiting else RunState.OVER)
         return saved
 
-    def line(self, head_id: str, limit: int | None = None) -> list[Stored]:
-        line: list[Stored] = []
+    def line(self, head_id: str, limit: int | None = None) -> list[SplitMessage]:
+        line: list[SplitMessage] = []
         id: str | None = head_id
         while id is not None and len(line) != limit:
             if id not in self.messages or len(line) == len(self.messages):
@@ -84,33 +84,33 @@ class Chat(MessageJournal):
             id = line[-1].item.note["parent"]
         return line[::-1]
 
-    async def copy(self, head_id: str) -> list[Draft]:
+    async def copy(self, head_id: str) -> list[EntrySpec]:
         """The history up to an entry, with the spilled outputs that it names."""
         await read_ahead(self, line := self.line(head_id))
         outputs = [output for stored in line for output in stored.outputs]
         deadlines = await self.deadlines([*outputs, *self._spills.values()])
-        drafts = [draft for stored in line for draft in await stored.copy(self, deadlines)]
-        text = json.dumps([draft.value for draft in drafts]) if self._spills else ""
+        specs = [spec for stored in line for spec in await stored.copy(self, deadlines)]
+        text = json.dumps([spec.value for spec in specs]) if self._spills else ""
         for handle, item in self._spills.items():
             if json.dumps(handle)[1:-1] in text:
                 with suppress(ValueExpired):
                     value, until = await self.read(item), deadlines.get(item.id)
-                    drafts.append(Draft(item.name, value, item.note, True, until))
-        return drafts
+                    specs.append(EntrySpec(item.name, value, item.note, True, until))
+        return specs
 
 
 def record_of(id: str, stored: Meta) -> ConversationRecord:
     return _RECORD.validate_json(json.dumps({**stored, "conversation_id": id}))
 
 
-def drafts_of(entries: Sequence[ConversationEntry]) -> list[Draft]:
-    runs, drafts = {entry.id: entry.message.run_id for entry in entries}, []
+def specs_of(entries: Sequence[ConversationEntry]) -> list[EntrySpec]:
+    runs, specs = {entry.id: entry.message.run_id for entry in entries}, []
     for entry in entries:
         message: Any = ModelMessagesTypeAdapter.dump_python([entry.message], mode="json")[0]
         results = _results(message, runs.get(entry.parent_id or ""))
         note = {"id": entry.id, "parent": entry.parent_id}
-        drafts += split(message["kind"], message, note, results)
-    return drafts
+        specs += split(message["kind"], message, note, results)
+    return specs
 
 
 def _results(message: Meta, parent_run: str | None) -> Iterator[Place]:

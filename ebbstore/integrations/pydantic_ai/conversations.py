@@ -18,9 +18,9 @@ from pydantic_ai.conversation_store import (
 from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 from ebbstore import AsyncStore, NotFound
-from ebbstore.integrations.items import PAGE
-from ebbstore.integrations.journal import Draft, Journals
-from ebbstore.integrations.pydantic_ai.chat import Chat, drafts_of, record_of
+from ebbstore.integrations.entries import PAGE
+from ebbstore.integrations.journal import EntrySpec, Journals
+from ebbstore.integrations.pydantic_ai.chat import Chat, record_of, specs_of
 from ebbstore.integrations.tool_results import load_all
 from ebbstore.toolkit import Bridge, check_count, check_thread_id
 
@@ -94,10 +94,10 @@ class EbbConversationStore(ConversationStore):
         expected_revision: str | None,
     ) -> None:
         id = _id(record.conversation_id)
-        new = drafts_of(new_entries)
+        new = specs_of(new_entries)
         needed = {record.head_id, *record.branches, *[entry.parent_id for entry in new_entries]}
         needed -= {entry.id for entry in new_entries}
-        copies: dict[str, list[Draft]] = {}
+        copies: dict[str, list[EntrySpec]] = {}
         source = await self._source(record) if expected_revision is None else None
 
         async def write(journal: Chat) -> str | None:
@@ -107,7 +107,7 @@ class EbbConversationStore(ConversationStore):
                 if entry_id and entry_id not in journal.messages and entry_id not in copies:
                     return entry_id
             kept = stored or record
-            copied = [draft for drafts in copies.values() for draft in drafts]
+            copied = [spec for specs in copies.values() for spec in specs]
             updated = replace(record, title=kept.title, metadata=kept.metadata)
             if source:
                 await journal.descend_from(source)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from ebbstore import AsyncStore, NotFound, Value, ValueExpired
-from ebbstore.integrations.items import marked_newest_first
+from ebbstore.integrations.entries import marked_newest_first
 from ebbstore.integrations.pydantic_ai.chat import Chat
 from ebbstore.toolkit import (
     Bridge,

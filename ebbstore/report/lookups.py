@@ -118,7 +118,7 @@ def run_facts(submission: Submission, now: datetime) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Item:
+class DescribedEntry:
     entry: Entry
     expiry: Expiry
     submission: Submission | None
@@ -163,14 +163,14 @@ class Item:
         return wording.excerpt(label(ref) if ref.kind == "bytes" else ref.preview, length)
 
 
-def describe(store: Store, page: list[Entry], now: datetime) -> Iterator[Item]:
+def describe(store: Store, page: list[Entry], now: datetime) -> Iterator[DescribedEntry]:
     work = work_of(store, page)
     gone = expired_attachments(store, [w for w in work.values() if isinstance(w, Submission)])
     for entry in page:
         record, written = work.get(entry.id), entry.ref.expires_at if entry.ref else None
         submission = record if isinstance(record, Submission) else None
         attachments = submission.attachments if submission else ()
-        yield Item(
+        yield DescribedEntry(
             entry,
             expiry_of(entry.expired, entry.expires_at or written, not entry.expires_at, now),
             submission,

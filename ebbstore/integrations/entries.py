@@ -11,7 +11,7 @@ from ebbstore import AsyncStore, Entry, Meta, Ref
 PAGE = 500
 
 
-class Item(NamedTuple):
+class MarkedEntry(NamedTuple):
     """`name` is the entry's role or its tool, and `note` is what its meta has under the mark."""
 
     id: str
@@ -21,13 +21,15 @@ class Item(NamedTuple):
     note: Meta
 
 
-def item_of(entry: Entry, mark: str) -> Item | None:
+def marked_entry(entry: Entry, mark: str) -> MarkedEntry | None:
     if entry.ref and entry.meta and mark in entry.meta:
-        return Item(entry.id, entry.tool or entry.role or "", entry.ref, entry.at, entry.meta[mark])
+        return MarkedEntry(
+            entry.id, entry.tool or entry.role or "", entry.ref, entry.at, entry.meta[mark]
+        )
     return None
 
 
-async def value_of(store: AsyncStore, item: Item) -> Any:
+async def value_of(store: AsyncStore, item: MarkedEntry) -> Any:
     """A new object each time."""
     ref = item.ref
     if ref.truncated or ref.kind == "bytes":
@@ -70,7 +72,9 @@ async def all_entries(store: AsyncStore, name: str, after: int = 0) -> AsyncIter
         after = page[-1].position
 
 
-async def marked_newest_first(store: AsyncStore, name: str, mark: str) -> AsyncIterator[Item]:
+async def marked_newest_first(
+    store: AsyncStore, name: str, mark: str
+) -> AsyncIterator[MarkedEntry]:
     async for entry in newest_first(store, name):
-        if item := item_of(entry, mark):
+        if item := marked_entry(entry, mark):
             yield item

@@ -1,4 +1,4 @@
-"""What `run_turn` streamed, told again from the turn's entries once the chunks have expired."""
+"""What `run_turn` streamed, rebuilt from the turn's entries once the chunks have expired."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -7,23 +7,23 @@ from ebbstore import Entry
 from ebbstore.integrations.openai_agents.results import glimpse
 from ebbstore.integrations.session_items import MARK, STANDS_FOR, unpack
 
-Told: TypeAlias = tuple[str, Any]  # a chunk's type and data
+TypedChunk: TypeAlias = tuple[str, Any]  # a chunk's type and data
 
 ASKED, ANSWERED = "approval_request", "approval"
 _LOADED = 2**18  # a larger result in JSON is mostly images
 
 
-class Retelling:
+class PartRebuilder:
     """One turn's streams, in order. The text is each stream's own, and the entries add the rest."""
 
     def __init__(self) -> None:
-        self._told = self._streams = 0
+        self._given = self._streams = 0
 
-    def stream(self, number: int, text: str, entries: Sequence[Entry]) -> Iterator[Told]:
+    def stream(self, number: int, text: str, entries: Sequence[Entry]) -> Iterator[TypedChunk]:
         """`entries` are the turn's, with the values that `needs` chooses."""
         if number == self._streams:  # or the client has had an earlier stream's chunks
             self._streams, has_asked = number + 1, False
-            for type, data in list(_chunks(entries))[self._told :]:
+            for type, data in list(_chunks(entries))[self._given :]:
                 if type == "text":
                     data = data if text.startswith(data) else f"\n\n{data}"
                     if not text.startswith(data):
@@ -31,29 +31,29 @@ class Retelling:
                     text = text[len(data) :]
                 elif type == ANSWERED and has_asked and not text:
                     break  # the wait ended this stream
-                self._told, has_asked = self._told + 1, has_asked or type == ASKED
+                self._given, has_asked = self._given + 1, has_asked or type == ASKED
                 yield type, data
         if text:
             yield "text", text
 
 
-def is_narrated(entries: Sequence[Entry]) -> bool:
+def is_from_run_turn(entries: Sequence[Entry]) -> bool:
     """Whether `run_turn` wrote them. Another handler may not have meant its calls to be seen."""
     notes = (entry.meta[MARK] for entry in entries if entry.meta and MARK in entry.meta)
     return "question" in next(notes, {})
 
 
 def needs(entry: Entry) -> bool:
-    """Whether the retelling reads its sidecar."""
+    """Whether the rebuilder reads its sidecar."""
     if entry.kind == "output":
         return bool(entry.ref and entry.ref.kind == "json" and entry.ref.size <= _LOADED)
     return entry.role in (ASKED, ANSWERED) or MARK in (entry.meta or {})
 
 
-def _chunks(entries: Sequence[Entry]) -> Iterator[Told]:
+def _chunks(entries: Sequence[Entry]) -> Iterator[TypedChunk]:
     tools: dict[str, str] = {}
     refused = set()
-    for entry in entries if is_narrated(entries) else ():
+    for entry in entries if is_from_run_turn(entries) else ():
         meta = entry.meta or {}
         if entry.role in (ASKED, ANSWERED) and isinstance(entry.value, dict):
             if entry.value.get("approved") is False:

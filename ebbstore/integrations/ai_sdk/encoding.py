@@ -6,22 +6,22 @@ from ebbstore import AsyncStore, Chunk, Entry, Ref, Value, ValueExpired
 from ebbstore.integrations.ai_sdk import turns
 from ebbstore.integrations.ai_sdk.parts import UI, Parts
 from ebbstore.integrations.following import (
+    AnswerEvent,
     Ended,
-    Happening,
     Result,
     Reveal,
     Started,
     Waiting,
     describe_waits,
 )
-from ebbstore.integrations.openai_agents.retelling import Retelling
+from ebbstore.integrations.openai_agents.rebuilding import PartRebuilder
 
 
 class Interrupted(Exception):
     """The client holds text that is void, and the protocol cannot take text back."""
 
 
-class Telling:
+class Encoder:
     """The message's id is that of the submission that answers. `written` gives a turn's entries."""
 
     def __init__(
@@ -32,14 +32,14 @@ class Telling:
         reveal: Reveal,
     ) -> None:
         self._store, self._id, self._written, self._reveal = store, id, written, reveal
-        self._parts, self._retelling, self._has_started = Parts(), Retelling(), False
+        self._parts, self._rebuilder, self._has_started = Parts(), PartRebuilder(), False
 
-    async def add(self, each: Happening) -> list[UI]:
+    async def add(self, each: AnswerEvent) -> list[UI]:
         parts, chunks = self._parts, list[UI]()
         if isinstance(each, Started):
             if not parts.is_empty:
                 raise Interrupted
-            self._id, self._retelling = each.submission, Retelling()
+            self._id, self._rebuilder = each.submission, PartRebuilder()
         if not self._has_started:  # only now, since a queued submission may yet join another
             self._has_started, about = True, {"state": "running", "waits": []}
             chunks.append({"type": "start", "messageId": self._id, "messageMetadata": about})
@@ -68,8 +68,8 @@ class Telling:
         value = await self._value(result.ref, entries)
         if not isinstance(value, str):
             return self._parts.whole(result.ref, value)
-        told = self._retelling.stream(len(result.earlier), value, entries)
-        return [chunk for each in told for chunk in self._chunk(*each)]
+        rebuilt = self._rebuilder.stream(len(result.earlier), value, entries)
+        return [chunk for each in rebuilt for chunk in self._chunk(*each)]
 
     async def _replies(self) -> list[UI]:
         chunks = []

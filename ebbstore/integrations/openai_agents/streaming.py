@@ -9,7 +9,7 @@ from agents import StreamEvent
 from ebbstore import AsyncAttempt, AsyncStreamWriter, Stream, StreamExpired
 from ebbstore.integrations.openai_agents import results
 from ebbstore.integrations.openai_agents.guardrails import Guardrails
-from ebbstore.integrations.openai_agents.retelling import describe, fields_of, text_of
+from ebbstore.integrations.openai_agents.rebuilding import describe, fields_of, text_of
 from ebbstore.integrations.openai_agents.steps import Steps
 
 _PIECE = 8192
@@ -17,7 +17,7 @@ _TEXT = ("response.output_text.delta", "response.refusal.delta")
 _REASONING = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 
 
-class Narration:
+class EventStreamer:
     """A round is the part of a turn between two approvals.
 
     Clients keep what was streamed before the last wait, so a replay is silent for those rounds.
@@ -68,7 +68,7 @@ class Narration:
                     key, size = _measure(chunk.type, chunk.data)
                     self._held[key] += size
 
-    async def tell(self, event: StreamEvent) -> None:
+    async def add(self, event: StreamEvent) -> None:
         if event.type == "raw_response_event":
             await self._model_event(event.data)
         elif event.type == "agent_updated_stream_event":

@@ -18,7 +18,7 @@ Place: TypeAlias = tuple[str, str, str]  # thread, namespace and checkpoint
 _HELD = 1024  # checkpoints. Those of a run that has failed never come
 
 
-class EarlyWrites:
+class PendingWrites:
     def __init__(self) -> None:
         self._held: dict[Place, list[Save]] = {}
         self._mutex = threading.Lock()
