@@ -15,10 +15,8 @@ from ebbstore.cli import (
     reading,
     runs,
     searching,
-    stats,
     terminal,
     tour,
-    ui,
     writing,
 )
 
@@ -36,8 +34,8 @@ for _panel, _commands in {
         reading.cat,
         searching.grep,
         exporting.export,
-        stats.stats,
-        ui.ui,
+        reading.stats,
+        reading.ui,
     ),
     "Work": (runs.submissions, runs.signal, runs.retry, runs.abort),
     "Audit": (auditing.log, auditing.verify, auditing.report),

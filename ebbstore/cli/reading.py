@@ -1,4 +1,4 @@
-"""ls, show and cat."""
+"""ls, show, cat, stats and ui."""
 
 import io
 import shutil
@@ -10,14 +10,14 @@ from typing import Annotated
 
 import typer
 
-from ebbstore import Store
+from ebbstore import QueueStats, Store
 from ebbstore.cli import options, terminal
 from ebbstore.cli.options import After, IdleSince, Json, Owner, Url, Values
 from ebbstore.cli.terminal import emit, note, say
 from ebbstore.integrations.entries import newest_first
 from ebbstore.report import lookups, wording
 from ebbstore.report.lookups import DescribedEntry
-from ebbstore.report.wording import size
+from ebbstore.report.wording import counted, size
 from ebbstore.toolkit import Bridge
 
 _INDENT = " " * 8
@@ -140,3 +140,53 @@ def cat(
             sys.stdout.write(wording.block(line))
         if not line.endswith("\n"):
             sys.stdout.write("\n")
+
+
+def stats(url: Url, values: Values = None, json: Json = False) -> None:
+    """Print what takes the disk, and what each queue holds."""
+    with options.reading(url, values) as store:
+        found = store.stats()
+    if json:
+        terminal.emit(found)
+        return
+    sidecars = f"{size(found.value_bytes)} stored in {size(found.stored_bytes)}"
+    terminal.fields(
+        ("On disk", size(found.file_bytes)),
+        *((f"  {part}", size(taken)) for part, taken in vars(found.space).items()),
+        ("Events", f"{found.events:,}"),
+        ("Conversations", f"{found.conversations:,}"),
+        ("Sidecars", f"{counted(found.values, 'value')}, {sidecars}"),
+        ("Stream chunks", size(found.chunk_bytes)),
+        ("Spooled", size(found.spooled_bytes)),
+        ("Pending", size(found.pending_bytes)),
+        *([("Queue", _queue(queue)) for queue in found.queues] or [("Queue", "empty")]),
+        ("Next due", wording.due(found.next_due, datetime.now(UTC))),
+    )
+
+
+def _queue(queue: QueueStats) -> str:
+    counts = queue.counts | {"failed": queue.failed}
+    words = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    oldest = "" if queue.oldest is None else f" (oldest unsettled: {wording.span(queue.oldest)})"
+    return f"{queue.name}: {words}{oldest}"
+
+
+def ui(
+    url: Url,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1. With 0, any free one.")
+    ] = 0,
+    values: Values = None,
+) -> None:
+    """Serve the report live and read-only, to a browser on this machine."""
+    try:
+        from ebbstore.ui.server import Server
+    except ModuleNotFoundError as error:
+        terminal.complain(f"The ui needs {error.name}. Install ebbstore's `ui` extra.")
+        raise typer.Exit(1) from None
+    with options.reading(url, values) as store:
+        server = Server(store, port)
+        terminal.note("Whoever has this link can read the store. Stop with Ctrl-C.")
+        terminal.say((server.link, "bold"))
+        sys.stdout.flush()
+        server.run()

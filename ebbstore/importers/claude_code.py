@@ -8,11 +8,12 @@ such as token usage.
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ebbstore import InvalidInput, Meta
-from ebbstore.importers import foreign, saved_results
+from ebbstore import InvalidInput, Meta, Value
+from ebbstore.importers import foreign
 from ebbstore.importers.claude_turns import Turns
 from ebbstore.importers.messages import Messages, injected, meta_of
 from ebbstore.importers.parsing import Era, ParsedEntry, ParseState, Record
@@ -26,6 +27,8 @@ _BOOKKEEPING = (
     *("cost-state", "mode"),
 )
 _NEVER_BOOKKEEPING = ("message", "tool", "tool_use", "tool_call", "tool_result", "tool_output")
+_NOTICE = re.compile(r"\s*<persisted-output>\s*[^\n]{0,200}?saved to: ([^\n]+)")
+_FILE_NAME = re.compile(r"\w[\w.-]*")
 _COMMAND_OUTPUT = re.compile(
     r"<(local-command|bash)-std(out|err)>.*</\1-std(out|err)>\s*", re.DOTALL
 )
@@ -114,9 +117,9 @@ class ClaudeCode:
             yield replace(injected(entry, what) if what else entry, era=Era.NEW)
 
     def _whole(self, record: Record, entry: ParsedEntry) -> ParsedEntry:
-        if not entry.is_output or not (name := saved_results.name_in(entry.value)):
+        if not entry.is_output or not (name := _saved_name(entry.value)):
             return entry
-        value = saved_results.read(self._file, record.get("sessionId"), name)
+        value = _saved_result(self._file, record.get("sessionId"), name)
         meta = {**(entry.meta or {}), "saved_as": name}
         if value is not None:
             return entry.revised(value=value, meta=meta)
@@ -157,3 +160,28 @@ def _failed(record: Record) -> bool:
 def _origin(record: Record) -> Meta | None:
     uuid = clean_name(record.get("uuid"), "")
     return meta_of(uuid=uuid, sidechain=record.get("isSidechain") is True)
+
+
+def _saved_name(result: object) -> str | None:
+    """The file that a large result was saved to, if this is only the notice of that."""
+    match result:
+        case str(text) | [{"type": "text", "text": str(text)}] if notice := _NOTICE.match(text):
+            return clean_name(re.split(r"[/\\]", notice[1].strip())[-1], "unknown")
+    return None
+
+
+def _saved_result(log: Path, session: object, name: str) -> Value | None:
+    """A tool's output can forge a notice, so its path is never followed, and neither is a link."""
+    for folder in (log.stem, clean_name(session, "")):
+        if not (
+            _FILE_NAME.fullmatch(name) and (folder == log.stem or _FILE_NAME.fullmatch(folder))
+        ):
+            continue
+        with suppress(OSError, RuntimeError):  # the second is a loop of links
+            file = log.parent.resolve() / folder / "tool-results" / name
+            if file.resolve() == file and file.is_file():
+                data = file.read_bytes()
+                with suppress(UnicodeDecodeError):
+                    return data.decode()
+                return data
+    return None

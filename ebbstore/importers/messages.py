@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -18,6 +18,8 @@ TIMES = ("timestamp", "created_at")
 CONTENT = ("content", "tool_calls", "function_call")
 # Where a chat message can say something outside its content.
 EXTRA_CONTENT = ("reasoning_content", "reasoning", "refusal", "audio", "annotations")
+_CHAT_CONTENT = (*CONTENT, *EXTRA_CONTENT)
+_CHAT_FIELDS = {"role", "name", "tool_call_id", *_CHAT_CONTENT, *TIMES}
 _DATA_URL = re.compile(r"data:([^,;]*)(?:;[^,;]*)*?;base64,")
 # As seconds this is the year 5138, and as milliseconds 1973.
 _MILLISECONDS_FROM = 10**11
@@ -157,3 +159,25 @@ def _decoded(data: str, media_type: object) -> Attachment | None:
     except ValueError:
         return None
     return Attachment(decoded, clean_name(media_type, Attachment.media_type))
+
+
+class Chat:
+    """Reads chat messages: OpenAI's, Anthropic's, and those among Responses items."""
+
+    def __init__(self, state: ParseState, messages: Messages) -> None:
+        self._state = state
+        self._messages = messages
+
+    def read(self, record: Record) -> Iterable[ParsedEntry] | None:
+        if "role" not in record:
+            return None
+        read = {*_CHAT_FIELDS, result_field(record)}
+        if record.get("type") == "message":
+            read.add("type")
+        unread = [name for name, value in record.items() if name not in read and value is not None]
+        if unread and record.keys().isdisjoint({*_CHAT_CONTENT, result_field(record)}):
+            raise foreign.without_content(unread)
+        for name in unread:
+            self._state.skip("field", name)
+        meta = meta_of(name=clean_name(record.get("name"), ""))
+        return self._messages.entries(record["role"], record, self._messages.time(record), meta)

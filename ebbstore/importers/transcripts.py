@@ -6,10 +6,9 @@ from typing import Protocol
 
 from ebbstore import InvalidInput
 from ebbstore.importers import foreign
-from ebbstore.importers.chat import Chat
 from ebbstore.importers.claude_code import ClaudeCode
 from ebbstore.importers.codex import Codex
-from ebbstore.importers.messages import Messages
+from ebbstore.importers.messages import Chat, Messages
 from ebbstore.importers.parsing import ParsedEntry, ParseState, Record, plain
 from ebbstore.importers.responses import Responses
 
