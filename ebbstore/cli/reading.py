@@ -1,4 +1,4 @@
-"""ls, show and cat."""
+"""ls, show, cat, stats and ui."""
 
 import io
 import shutil
@@ -10,13 +10,15 @@ from typing import Annotated
 
 import typer
 
-from ebbstore import Store
-from ebbstore.cli import contents, options, terminal
+from ebbstore import QueueStats, Store
+from ebbstore.cli import options, terminal
 from ebbstore.cli.options import After, IdleSince, Json, Owner, Url, Values
 from ebbstore.cli.terminal import emit, note, say
-from ebbstore.report import items, wording
-from ebbstore.report.items import Item
-from ebbstore.report.wording import size
+from ebbstore.integrations.entries import newest_first
+from ebbstore.report import lookups, wording
+from ebbstore.report.lookups import DescribedEntry
+from ebbstore.report.wording import counted, size
+from ebbstore.toolkit import Bridge
 
 _INDENT = " " * 8
 
@@ -63,11 +65,11 @@ def show(
 ) -> None:
     """Print a conversation's timeline, with previews and what has expired."""
     with options.reading(url, values) as store:
-        items.existing(store, conversation)
+        lookups.existing(store, conversation)
         now = datetime.now(UTC)
         start = max(after or 0, _before_newest(store, conversation, last) if last else 0)
-        pages = items.paged(islice(contents.timeline(store, conversation, start), last))
-        for item in (each for page in pages for each in items.describe(store, page, now)):
+        pages = lookups.paged(islice(lookups.entries(store, conversation, start), last))
+        for item in (each for page in pages for each in lookups.describe(store, page, now)):
             entry = item.entry
             if json:
                 emit(entry, turn=entry.submission, submission=item.submission, stream=item.stream)
@@ -76,15 +78,18 @@ def show(
 
 
 def _before_newest(store: Store, conversation: str, count: int) -> int:
-    edge = sys.maxsize
-    while count and (
-        page := store.conversations.timeline(conversation, before=edge, limit=min(count, 100))
-    ):
-        edge, count = page[0].position, count - len(page)
-    return edge - 1
+    async def find() -> int:
+        left = count
+        async for entry in newest_first(bridge.store, conversation, count):
+            if not (left := left - 1):
+                return entry.position - 1
+        return 0
+
+    bridge = Bridge(store, allow_blocking=True)
+    return bridge.run_blocking(find)
 
 
-def status_style(item: Item) -> str:
+def status_style(item: DescribedEntry) -> str:
     if item.state in ("failed", "interrupted", "aborted"):
         return "red"
     if item.state == "waiting":
@@ -92,7 +97,7 @@ def status_style(item: Item) -> str:
     return {"expired": "yellow", "expiring": "cyan", "held": "magenta"}.get(item.expiry, "green")
 
 
-def _print(item: Item, previews: bool) -> None:
+def _print(item: DescribedEntry, previews: bool) -> None:
     entry, ref = item.entry, item.entry.ref
     say(
         (f"{entry.position:6}  {wording.minute(entry.at)}  ", "dim"),
@@ -109,7 +114,7 @@ def _print(item: Item, previews: bool) -> None:
         say(_INDENT, item.excerpt(width))
     for attached, expired in item.attachments:
         say(
-            f"{_INDENT}attached: {items.label(attached)}  {size(attached.size)}  ",
+            f"{_INDENT}attached: {lookups.label(attached)}  {size(attached.size)}  ",
             ("expired  " if expired else "", "yellow"),
             (attached.id, "dim"),
         )
@@ -135,3 +140,53 @@ def cat(
             sys.stdout.write(wording.block(line))
         if not line.endswith("\n"):
             sys.stdout.write("\n")
+
+
+def stats(url: Url, values: Values = None, json: Json = False) -> None:
+    """Print what takes the disk, and what each queue holds."""
+    with options.reading(url, values) as store:
+        found = store.stats()
+    if json:
+        terminal.emit(found)
+        return
+    sidecars = f"{size(found.value_bytes)} stored in {size(found.stored_bytes)}"
+    terminal.fields(
+        ("On disk", size(found.file_bytes)),
+        *((f"  {part}", size(taken)) for part, taken in vars(found.space).items()),
+        ("Events", f"{found.events:,}"),
+        ("Conversations", f"{found.conversations:,}"),
+        ("Sidecars", f"{counted(found.values, 'value')}, {sidecars}"),
+        ("Stream chunks", size(found.chunk_bytes)),
+        ("Spooled", size(found.spooled_bytes)),
+        ("Pending", size(found.pending_bytes)),
+        *([("Queue", _queue(queue)) for queue in found.queues] or [("Queue", "empty")]),
+        ("Next due", wording.due(found.next_due, datetime.now(UTC))),
+    )
+
+
+def _queue(queue: QueueStats) -> str:
+    counts = queue.counts | {"failed": queue.failed}
+    words = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    oldest = "" if queue.oldest is None else f" (oldest unsettled: {wording.span(queue.oldest)})"
+    return f"{queue.name}: {words}{oldest}"
+
+
+def ui(
+    url: Url,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1. With 0, any free one.")
+    ] = 0,
+    values: Values = None,
+) -> None:
+    """Serve the report live and read-only, to a browser on this machine."""
+    try:
+        from ebbstore.ui.server import Server
+    except ModuleNotFoundError as error:
+        terminal.complain(f"The ui needs {error.name}. Install ebbstore's `ui` extra.")
+        raise typer.Exit(1) from None
+    with options.reading(url, values) as store:
+        server = Server(store, port)
+        terminal.note("Whoever has this link can read the store. Stop with Ctrl-C.")
+        terminal.say((server.link, "bold"))
+        sys.stdout.flush()
+        server.run()

@@ -16,6 +16,7 @@ from enum import Enum, auto
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from ebbstore import (
+    AsyncStore,
     Conflict,
     Conversation,
     Entry,
@@ -27,10 +28,14 @@ from ebbstore import (
     Value,
     ValueExpired,
 )
-from ebbstore.integrations import naming
-from ebbstore.integrations.access import Access, Operation
-from ebbstore.integrations.items import Item, item_of, newest_first, value_of
-from ebbstore.toolkit import check_duration, thread_of
+from ebbstore.integrations.entries import (
+    MarkedEntry,
+    marked_entry,
+    marked_newest_first,
+    no_sidecars,
+    value_of,
+)
+from ebbstore.toolkit import Bridge, Operation, check_duration, thread_of
 
 T = TypeVar("T")
 J = TypeVar("J", bound="Journal")
@@ -39,19 +44,20 @@ _CACHED_THREADS = 256
 _CACHED_BYTES = 128 * 2**20
 _FOREIGN = 100_000
 _PAGE = 4096
+_NAMES, _THREADS = 8192, 1024  # conversations that are listed, and then read, at once
 _TRIES = 4096  # each is lost to another writer's commit, or to the key of a retracted record
 _TAILS = (1, 16)  # how many entries a listing reads of all conversations at once
 _ENTRY_BYTES = 2000  # about what an entry takes in memory, beside its text
 
 
-class Draft(NamedTuple):
+class EntrySpec(NamedTuple):
     """An entry to write. `name` is a message's role, or an output's tool."""
 
     name: str
     value: Value
     note: Meta
     is_output: bool = False
-    until: datetime | None = None  # a deadline that a copy inherits. It cannot be the first draft.
+    until: datetime | None = None  # a deadline that a copy inherits. It cannot be the first.
 
 
 class Last(NamedTuple):
@@ -89,8 +95,8 @@ class Journal(ABC):
     MARK: ClassVar[str]
     ROLE: ClassVar[str]  # of the records
 
-    def __init__(self, access: Access, id: str, keep: timedelta | None) -> None:
-        self.id, self.store, self._access, self._keep = id, access.store, access, keep
+    def __init__(self, bridge: Bridge, id: str, keep: timedelta | None) -> None:
+        self.id, self.store, self._bridge, self._keep = id, bridge.store, bridge, keep
         self.name = id if thread_of(id) == id else ""  # of its conversation, until `refresh` knows
         self._restores = 0
         self._exists = self._is_paused = self._is_erased_when_idle = False
@@ -108,19 +114,19 @@ class Journal(ABC):
         self.reset()
 
     @abstractmethod
-    def add_item(self, item: Item) -> None: ...
+    def add_entry(self, item: MarkedEntry) -> None: ...
 
     @abstractmethod
-    def add_record(self, item: Item, record: Meta) -> None: ...
+    def add_record(self, item: MarkedEntry, record: Meta) -> None: ...
 
-    async def read_ahead(self, items: Iterable[Item]) -> None:
+    async def read_ahead(self, items: Iterable[MarkedEntry]) -> None:
         """Fetch sidecars together, for `read` to hand out. What is missing, it meets by itself."""
         if ids := {item.id for item in items if item.ref.truncated} - self.ahead.keys():
             with suppress(NotFound):
                 found = await self.store.conversations.fetch(self.name, ids)
                 self.ahead |= {entry.id: entry.value for entry in found}
 
-    async def read(self, item: Item) -> Any:
+    async def read(self, item: MarkedEntry) -> Any:
         """The value, as a new object."""
         if (value := self.ahead.get(item.id)) is not None:
             return value if isinstance(value, str | bytes) else self.ahead.pop(item.id)
@@ -136,12 +142,12 @@ class Journal(ABC):
                 raise
             raise Stale from None
 
-    async def deadlines(self, items: Iterable[Item]) -> dict[str, datetime | None]:
+    async def deadlines(self, items: Iterable[MarkedEntry]) -> dict[str, datetime | None]:
         """By id, the deadline that a copy inherits. A copy of what is held counts its own."""
         ids = [item.id for item in items if item.ref.expires_at]
         try:
             fetch = self.store.conversations.fetch
-            found = await fetch(self.name, ids, load=_nothing) if ids else []
+            found = await fetch(self.name, ids, load=no_sidecars) if ids else []
         except NotFound:  # erased meanwhile
             raise Stale from None
         return {entry.id: entry.at if entry.expired else entry.expires_at for entry in found}
@@ -180,13 +186,13 @@ class Journal(ABC):
             new = [
                 item
                 for entry in page
-                if entry.id not in self._own and (item := item_of(entry, self.MARK))
+                if entry.id not in self._own and (item := marked_entry(entry, self.MARK))
             ]
             await self.read_ahead([item for item in new if "commit" in item.note])
             for entry in page:
                 if entry.id in self._own:
                     self._own.remove(entry.id)
-                elif item := item_of(entry, self.MARK):
+                elif item := marked_entry(entry, self.MARK):
                     self._add(item, await self.read(item) if "commit" in item.note else None)
                 if entry.expired:
                     self.expiring.discard(entry.id)
@@ -194,11 +200,11 @@ class Journal(ABC):
             if len(page) < _PAGE:
                 return self._position > start
 
-    def _add(self, item: Item, record: Meta | None) -> None:
+    def _add(self, item: MarkedEntry, record: Meta | None) -> None:
         if item.ref.expires_at:
             self.expiring.add(item.id)
         if record is None:
-            self.add_item(item)
+            self.add_entry(item)
         else:
             self.add_record(item, record)
             self._commits = max(self._commits, item.note["commit"])
@@ -206,7 +212,7 @@ class Journal(ABC):
 
     async def commit(
         self,
-        drafts: Sequence[Draft],
+        specs: Sequence[EntrySpec],
         record: Meta,
         retract: Sequence[str] = (),
         state: RunState | None = None,
@@ -214,13 +220,13 @@ class Journal(ABC):
         """Writes all or nothing. With no `state`, the thread stays paused or not as it is."""
         number, self.is_warm = self._commits + 1, False
         try:
-            written = await self._send(self._write(drafts, record, retract, number, state))
+            written = await self._send(self._write(specs, record, retract, number, state))
         except Conflict:
             self._commits = number  # a retracted record keeps its key, but no read would find it
             raise Stale from None
         for each in written:
             name = each.tool if isinstance(each, Output) else each.role
-            item = Item(each.id, name, each.ref, each.at, (each.meta or {})[self.MARK])
+            item = MarkedEntry(each.id, name, each.ref, each.at, (each.meta or {})[self.MARK])
             self._add(item, record if each is written[-1] else None)
             self._own.add(each.id)
         self._is_paused = self._pauses(state, written)
@@ -228,7 +234,7 @@ class Journal(ABC):
             # Only now can it be read whether the store gives new conversations a retention.
             self._note(await self.store.conversations.get(self.name))
             if self._pauses(state) and not self._is_paused:
-                await self._access.outside_batch(self.store.conversations.pause(self.name))
+                await self._bridge.outside_batch(self.store.conversations.pause(self.name))
                 self._is_paused = True
         self.is_warm = not retract
 
@@ -243,7 +249,7 @@ class Journal(ABC):
     async def _send(self, write: Operation[T]) -> T:
         """Runs a write. A deleted thread goes on elsewhere, but any other erasure is final."""
         try:
-            return await self._access.outside_batch(write)
+            return await self._bridge.outside_batch(write)
         except Erased:
             if await self.store.conversations.of_thread(self.id) == self.name:
                 raise
@@ -251,7 +257,7 @@ class Journal(ABC):
 
     async def _write(
         self,
-        drafts: Sequence[Draft],
+        specs: Sequence[EntrySpec],
         record: Meta,
         retract: Sequence[str],
         number: int,
@@ -259,9 +265,9 @@ class Journal(ABC):
     ) -> list[Message | Output]:
         store, name = self.store, self.name
         written: list[Message | Output] = []
-        is_one_write = not (drafts or retract) and self._pauses(state) == self._is_paused
+        is_one_write = not (specs or retract) and self._pauses(state) == self._is_paused
         async with nullcontext() if is_one_write else store.batch():
-            for role, value, note, is_output, until in drafts:
+            for role, value, note, is_output, until in specs:
                 meta = {self.MARK: note}
                 if is_output:
                     keep = max(until - written[0].at, timedelta()) if until else self._keep
@@ -313,15 +319,15 @@ class Journal(ABC):
 
     async def erase(self) -> None:
         """Deletes the thread, which may then begin anew with the same owner and retention."""
-        await self._access.outside_batch(self.store.conversations.delete_thread(self.id))
+        await self._bridge.outside_batch(self.store.conversations.delete_thread(self.id))
         await self.refresh()
 
 
 class Journals(Generic[J]):
     """The journals that were used last. Each use first checks its journal against the store."""
 
-    def __init__(self, kind: type[J], access: Access, keep: timedelta | None) -> None:
-        self._kind, self._access = kind, access
+    def __init__(self, kind: type[J], bridge: Bridge, keep: timedelta | None) -> None:
+        self._kind, self._bridge = kind, bridge
         self._keep = None if keep is None else check_duration(keep, "keep")
         self._cached = OrderedDict[str, J]()
         self._foreign: dict[int, tuple[int, datetime]] = {}
@@ -340,7 +346,7 @@ class Journals(Generic[J]):
             before, journal.last_user = journal.last_user, done
         try:
             if before and not before.done():
-                await self._access.wait(before)
+                await self._bridge.wait(before)
             for _ in _tries(id):
                 with suppress(Stale):
                     if read or not journal.is_warm:
@@ -356,7 +362,7 @@ class Journals(Generic[J]):
                 done.set_result(None)
 
     def _take(self, id: str) -> J:
-        journal = self._cached.pop(id, None) or self._kind(self._access, id, self._keep)
+        journal = self._cached.pop(id, None) or self._kind(self._bridge, id, self._keep)
         weight = sum([other.weight for other in self._cached.values()])
         count, unwanted = len(self._cached), []
         for other in self._cached.values():
@@ -372,13 +378,13 @@ class Journals(Generic[J]):
 
     async def last_records(self, prefix: str = "") -> AsyncIterator[Last]:
         """Each thread whose id has the prefix, with its last record."""
-        async for page in naming.threads(self._access.store, prefix):
+        async for page in _with_prefix(self._bridge.store, prefix):
             for last in (await self.last_records_of(page)).values():
                 yield last
 
     async def last_records_of(self, conversations: Iterable[Conversation]) -> dict[str, Last]:
         """By name. A record ends each commit, so only the host's own entries can follow it."""
-        store, mark, found = self._access.store, self._kind.MARK, dict[str, Last]()
+        store, mark, found = self._bridge.store, self._kind.MARK, dict[str, Last]()
 
         def is_record(entry: Entry) -> bool:
             return "commit" in (entry.meta or {}).get(mark, ())
@@ -404,7 +410,7 @@ class Journals(Generic[J]):
             ]
         for each in left:
             with suppress(NotFound):  # erased meanwhile
-                async for item in newest_first(store, each.id, mark):
+                async for item in marked_newest_first(store, each.id, mark):
                     if "commit" in item.note:
                         found[each.id] = _last(each, item.at, await value_of(store, item))
                         break
@@ -418,8 +424,15 @@ class Journals(Generic[J]):
             self._foreign[conversation.token] = _state(conversation)
 
 
-def _nothing(entry: Entry) -> bool:
-    return False
+async def _with_prefix(store: AsyncStore, prefix: str) -> AsyncIterator[list[Conversation]]:
+    """Pages of the conversations with the prefix. Names are encrypted, so it reads them all."""
+    last = None
+    while page := await store.conversations.list(after=last, limit=_NAMES):
+        last, chosen = page[-1], [each for each in page if each.id.startswith(prefix)]
+        for start in range(0, len(chosen), _THREADS):
+            yield chosen[start : start + _THREADS]
+        if len(page) < _NAMES:
+            return
 
 
 def _state(conversation: Conversation) -> tuple[int, datetime]:

@@ -18,12 +18,11 @@ from pydantic_ai.conversation_store import (
 from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 from ebbstore import AsyncStore, NotFound
-from ebbstore.integrations import naming
-from ebbstore.integrations.access import Access
-from ebbstore.integrations.journal import Draft, Journals
-from ebbstore.integrations.pydantic_ai.chat import Chat, drafts_of, record_of
+from ebbstore.integrations.entries import PAGE
+from ebbstore.integrations.journal import EntrySpec, Journals
+from ebbstore.integrations.pydantic_ai.chat import Chat, record_of, specs_of
 from ebbstore.integrations.tool_results import load_all
-from ebbstore.toolkit import check_count, check_thread_id
+from ebbstore.toolkit import Bridge, check_count, check_thread_id
 
 T = TypeVar("T")
 
@@ -37,7 +36,7 @@ class EbbConversationStore(ConversationStore):
     """
 
     def __init__(self, store: AsyncStore, *, keep: timedelta | None = None) -> None:
-        self._store, self._journals = store, Journals(Chat, Access(store), keep)
+        self._store, self._journals = store, Journals(Chat, Bridge(store), keep)
         # Pydantic AI asks for an entry by its id alone, just after reading what points at it.
         self._hints = OrderedDict[str, str]()
 
@@ -71,7 +70,7 @@ class EbbConversationStore(ConversationStore):
     async def _most_recent(self, scope: str | None, most: int) -> list[ConversationRecord] | None:
         """None if one page cannot tell. A second could miss a conversation that is being saved."""
         records: list[ConversationRecord] = []
-        page = await self._store.conversations.list(order="recent", limit=naming.PAGE)
+        page = await self._store.conversations.list(order="recent", limit=PAGE)
         lasts, read = {}, 0
         for index, found in enumerate(page):
             if len(records) == most and records[-1].updated_at > found.active_at:
@@ -85,7 +84,7 @@ class EbbConversationStore(ConversationStore):
                     return None  # the store's clock is behind, so its order proves nothing
                 if scope in (None, record.scope):
                     records = _newest([*records, record], most)
-        return records if len(page) < naming.PAGE else None
+        return records if len(page) < PAGE else None
 
     async def write_record(
         self,
@@ -95,10 +94,10 @@ class EbbConversationStore(ConversationStore):
         expected_revision: str | None,
     ) -> None:
         id = _id(record.conversation_id)
-        new = drafts_of(new_entries)
+        new = specs_of(new_entries)
         needed = {record.head_id, *record.branches, *[entry.parent_id for entry in new_entries]}
         needed -= {entry.id for entry in new_entries}
-        copies: dict[str, list[Draft]] = {}
+        copies: dict[str, list[EntrySpec]] = {}
         source = await self._source(record) if expected_revision is None else None
 
         async def write(journal: Chat) -> str | None:
@@ -108,7 +107,7 @@ class EbbConversationStore(ConversationStore):
                 if entry_id and entry_id not in journal.messages and entry_id not in copies:
                     return entry_id
             kept = stored or record
-            copied = [draft for drafts in copies.values() for draft in drafts]
+            copied = [spec for specs in copies.values() for spec in specs]
             updated = replace(record, title=kept.title, metadata=kept.metadata)
             if source:
                 await journal.descend_from(source)
