@@ -2,8 +2,6 @@
 
 `slot` is 0 for the entry's own value, and counts from 1 for attachments. `fingerprint` is a salted
 hash of the digest. `expired` says that a tick has recorded the expiry, but reads refuse the value
-from ebbstore.projections.bulk import Insert, Update
-from ebbstore.projections.bulk import Insert, Update
 from its deadline on, unless it is held, paused or pinned. `kept_for` is the time from its writing
 to its first deadline, and `paused_at` is when a pause began to hold it.
 """
@@ -23,6 +21,7 @@ from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.domain.refs import is_inline
 from ebbstore.domain.retention import ValueLifetime
 from ebbstore.domain.submission_events import SubmissionSettled
+from ebbstore.projections.bulk import Insert, Update
 from ebbstore.projections.conversations import IS_PAUSED, IS_PINNED
 from ebbstore.projections.timeline import IN_CONVERSATION
 from ebbstore.projections.view import Row, Sql, View, marks, micros, optional_moment, salted, scalar
