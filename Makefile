@@ -23,6 +23,7 @@ chat: $(VENV)/.dev
 	$(BIN)/python examples/chat/app.py
 
 soak: $(VENV)/.dev
+	EBBSTORE_MATRIX=full $(BIN)/pytest -n 4 --dist worksteal
 	$(BIN)/python -m tests.faults.soak --kills 3000 $(ARGS)
 	$(BIN)/python -m tests.faults.power
 
