@@ -183,9 +183,20 @@ class Conversation:
         if not self.condemned:
             self._trigger(events.ConversationCondemned, now, event_id)
 
+    def inherit_owner(self, now: datetime, event_id: str, source: "Conversation") -> None:
+        if source.owner and not self.owner:
+            self.update(now, event_id, {"owner": source.owner})
+
+    def follows_owner(self, before: str | None, after: str | None, *, is_fork: bool) -> bool:
+        """Whether it changes owner with its source. A fork that has one keeps it."""
+        follows = not self.owner or (self.owner == before and not is_fork)
+        return follows and self.owner != after and not self.condemned
+
     def spawn(self, now: datetime, event_id: str, child: "Conversation") -> None:
         self.require_writable()
         child.require_writable()
+        if self.owner and child.owner not in (None, self.owner):
+            raise Conflict(f"Conversation {child.id!r} has another owner. Spawn into a new one.")
         child._trigger(events.ConversationSpawned, now, event_id, sources=(self.token,))
 
     def fork(

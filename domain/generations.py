@@ -10,7 +10,7 @@ from itertools import count
 
 from ebbstore.domain import checks
 from ebbstore.domain.conversation import Conversation
-from ebbstore.domain.errors import Conflict
+from ebbstore.domain.errors import Conflict, InvalidInput
 
 MAX_THREAD_ID = checks.MAX_NAME - 16
 _NUMBERED = re.compile(r"(.*)~([0-9]+)", re.DOTALL)
@@ -54,6 +54,13 @@ def current(thread: str, load: Load) -> Conversation:
         low, high = (middle + 1, high) if load(_name(thread, middle)).erased else (low, middle)
     found, before = load(_name(thread, low)), load(_name(thread, max(low - 1, 0)))
     return before if before.final and not found.active_at else found
+
+
+def require_reached(name: str, load: Load) -> None:
+    """Whoever took a thread's later generation ahead of it would be given what it writes there."""
+    thread, _ = _split(name)
+    if thread != name and not load(name).token and current(thread, load).id != name:
+        raise InvalidInput(f"{name!r} is kept for the thread {thread!r}. Use another id.")
 
 
 def require_no_successor(name: str, load: Load) -> None:

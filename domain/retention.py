@@ -44,3 +44,8 @@ class ChunkLifetime(NamedTuple):
     def is_over(self, now: datetime) -> bool:
         """Until there is a message, the chunks are the only copy of the text."""
         return self.due <= now and self.has_message and not self.pinned
+
+
+def pin_keeps(pinned_at: datetime, position: int, due: datetime, needed: Iterable[int]) -> bool:
+    """A pin keeps all but what had expired by then. `needed` are the events that an expiry took."""
+    return due > pinned_at or any(each > position for each in needed)

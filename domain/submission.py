@@ -305,6 +305,13 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
         dropped = dict.fromkeys(("key", "not_before", "parent"))
         return self.begin(amend(made, ref=ref, attachments=tuple(attached), **own, **dropped))
 
+    def inherit(self, now: datetime, event: object) -> None:
+        """Take over a step in doubt or a finished sleep. A wait that timed out starts anew."""
+        if isinstance(event, events.SubmissionStepStarted):
+            self.start_step(now, event.name)
+        elif isinstance(event, events.SubmissionWaitElapsed) and event.kind == "sleep":
+            self.elapse(now, Wait("sleep", event.name, event.until or event.timestamp))
+
     def reconcile(self, now: datetime, lapsed_by: datetime | None = None) -> bool:
         """Take the submission from its attempt, if the lease has run out, and had by then."""
         if self.lease_until is None or self.lease_until > min(now, lapsed_by or now):

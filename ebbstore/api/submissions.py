@@ -7,6 +7,7 @@ from functools import partial
 
 from ebbstore.api.attempt import AsyncAttempt, Attempt
 from ebbstore.api.bridge import Blocking, Section, blocking, blocking_feed, finish
+from ebbstore.application.progress import Access
 from ebbstore.application.queue import submissions
 from ebbstore.application.reading import records
 from ebbstore.application.reading.submission_feed import SubmissionFeed
@@ -183,7 +184,7 @@ class AsyncSubmissions(Section):
         worker, this call gives owners no time to renew. A damaged row is logged, counted in
         `errors` and skipped.
         """
-        return await self._runtime.call_writing(self._engine.recovery.reconcile)
+        return await self._runtime.call_slow(self._engine.recovery.reconcile, Access.WRITE)
 
     def _release(self, claim: submissions.Claim | bool) -> None:
         if isinstance(claim, submissions.Claim):

@@ -111,7 +111,7 @@ class Runtime:
     ) -> T:
         """With `stop`, a cancelled caller calls it and waits for the work to end.
 
-        An `upload` reads the host's file, which may stall for any time.
+        An `upload` is large, or reads the host's file, and so may take any time.
         """
         await self._allow(Access.WRITE)
         self.transactions.require_open()
@@ -234,10 +234,10 @@ class AsyncRuntime(Runtime):
         super().__init__(engine)
         # Apart, so that stalled writes hold up no read, and long audits no short one. Each has few
         # threads, since more would only fight for the interpreter lock, unless it waits for others.
-        few = _UPLOADS if engine.uploads else 2
         self._readers = ThreadPoolExecutor(2, "ebb-read")
-        self._callers = ThreadPoolExecutor(few, "ebb-call")
-        self._writers = ThreadPoolExecutor(few, "ebb-stage")
+        self._callers = ThreadPoolExecutor(_UPLOADS if engine.uploads else 4, "ebb-call")
+        self._writers = ThreadPoolExecutor(_UPLOADS if engine.uploads else 2, "ebb-stage")
+        self._audits = ThreadPoolExecutor(_UPLOADS, "ebb-audit")
         self._slow = ThreadPoolExecutor(2 * _UPLOADS, "ebb-slow")  # uploads never take them all
         self._local = threading.local()
 
@@ -311,7 +311,8 @@ class AsyncRuntime(Runtime):
     async def call_slow(self, work: Callable[[], T], access: Access = Access.READ) -> T:
         await self._allow(access)
         await self.open()
-        return await self._result(self._slow.submit(work))
+        pool = self._audits if access is Access.READ else self._slow
+        return await self._result(pool.submit(work))
 
     async def call_writing(
         self, work: Callable[[], T], stop: Callable[[], None] | None = None, *, upload: bool = False
@@ -375,7 +376,7 @@ class AsyncRuntime(Runtime):
     async def close(self) -> None:
         def close() -> None:
             self.engine.close()
-            for pool in (self._readers, self._callers, self._writers, self._slow):
+            for pool in (self._readers, self._callers, self._writers, self._audits, self._slow):
                 pool.shutdown(wait=False)
 
         await self._allow(Access.MAINTAIN)

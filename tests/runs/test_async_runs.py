@@ -120,8 +120,8 @@ async def test_a_child_that_settles_in_the_commit_of_the_wait_wakes_its_parent(a
         parent, child = await start(aio, f"parent {order}"), await start(aio, f"child {order}")
         suspend = parent._execution.operations._suspend
 
-        async def racing(waits, suspend=suspend, child=child, order=order):
-            both = suspend(waits), child.complete()
+        async def racing(*waits, suspend=suspend, child=child, order=order):
+            both = suspend(*waits), child.complete()
             await asyncio.gather(*both[::order])
 
         parent._execution.operations._suspend = racing

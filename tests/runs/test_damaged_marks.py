@@ -36,9 +36,10 @@ def test_a_step(store, url, column):
         attempt.step(name, name.upper)
     flip(url, "steps", column)
     attempt = again(store, attempt)
-    with pytest.raises(StoreCorrupt, match="rebuild"):
-        attempt.step("a", never)
-    store.audit.rebuild()
+    if column in ("submission", "position"):  # a replay takes kinds and names from the events
+        with pytest.raises(StoreCorrupt, match="rebuild"):
+            attempt.step("a", never)
+        store.audit.rebuild()
     assert attempt.step("a", never) == "A"
 
 

@@ -175,7 +175,7 @@ def test_closing_or_erasing_under_a_follower_is_no_clean_end(store, error):
 
 @pytest.mark.sqlite_only
 def test_a_follower_ends_although_every_notice_is_lost(store, monkeypatch):
-    monkeypatch.setattr(Watcher, "hint", lambda *_: None)
+    monkeypatch.setattr(Watcher, "tell", lambda *_: None)
     monkeypatch.setattr(SqliteDatabase, "changed", lambda self: False)
     writer = store.streams.start("chat")
     with ThreadPoolExecutor() as pool:

@@ -56,6 +56,7 @@ def is_owned(sql: Connection, name: str, owner: str) -> bool:
 
 
 def take(tx: Transaction, name: str, owner: str, keep_idle: timedelta | None) -> None:
+    generations.require_reached(name, tx.repository.conversation)
     has_entries = timeline.has_entries(tx.sql, tx.conversation(name).token)
     change(tx, name, partial(Conversation.take, owner=owner, has_entries=has_entries), keep_idle)
 

@@ -55,7 +55,7 @@ def fork(
         submissions.release_due(tx, source.token)  # as a rewind does
     target = tx.conversation(to, details=True)
     source.fork(tx.now, new_id(), target, sources)
-    lineage.inherit_owner(tx, source, target)
+    target.inherit_owner(tx.now, new_id(), source)
     later, turn = turns.from_turn(tx, source, before) if before else ({}, None)
     # Unfinished work stays behind, with all that its attempts did.
     unsettled = queue.unsettled(sql, source.token) if source.unsettled else {}

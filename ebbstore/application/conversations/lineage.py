@@ -31,19 +31,13 @@ def save(
     tx.save(conversation)
 
 
-def inherit_owner(tx: Transaction, source: Conversation, heir: Conversation) -> None:
-    if source.owner and not heir.owner:
-        heir.update(tx.now, new_id(), {"owner": source.owner})
-
-
 def hand_down_owner(tx: Transaction, source: Conversation, before: str | None) -> None:
     """To what came from it and has no owner, and to its sub-agents' that had its last."""
     heirs = [source]
     while heirs:
         is_fork = lineage.derived(tx.sql, heirs.pop().token)
         for heir in described.at(tx.sql, sorted(is_fork)):
-            follows = not heir.owner or (heir.owner == before and not is_fork[heir.token])
-            if follows and heir.owner != source.owner and not heir.condemned:
+            if heir.follows_owner(before, source.owner, is_fork=is_fork[heir.token]):
                 heir.update(tx.now, new_id(), {"owner": source.owner})
                 tx.save(heir)
                 heirs.append(heir)
@@ -56,7 +50,7 @@ def spawn(tx: Transaction, parent: str, into: Conversation, keep_idle: timedelta
     name = tx.repository.entry(parent, "submission").origin.conversation
     source = tx.conversation(name, details=True)
     source.spawn(tx.now, new_id(), child := tx.conversation(into.id, details=True))
-    inherit_owner(tx, source, child)
+    child.inherit_owner(tx.now, new_id(), source)
     save(tx, child, keep_idle, source)
 
 
@@ -64,7 +58,7 @@ def reserve(tx: Transaction, deleted: Conversation) -> None:
     """Keep a deleted thread's owner and retention for the conversation in which it will go on."""
     heir = tx.conversation(generations.successor(deleted.id))
     if (deleted.owner or deleted.retained) and not (heir.active_at or heir.erased):
-        inherit_owner(tx, deleted, heir)
+        heir.inherit_owner(tx.now, new_id(), deleted)
         if deleted.retained:
             heir.retain(tx.now, new_id(), deleted.keep_idle)
         heir.reserve(tx.now, new_id())

@@ -12,7 +12,7 @@ from ebbstore.domain.errors import Conflict, NotFound
 from ebbstore.domain.output import OutputRecorded, ToolOutput
 from ebbstore.domain.policies import Limits
 from ebbstore.domain.records import SubmissionState as State
-from ebbstore.domain.records import Wait, amend
+from ebbstore.domain.records import amend
 from ebbstore.domain.refs import ValueExpired, is_inline
 from ebbstore.domain.submission import Submission
 from ebbstore.infrastructure import new_id
@@ -102,7 +102,7 @@ def _replace(tx: Transaction, old: Submission, parent: str | None, limits: Limit
         hidden.append(event.originator_id if shows else copy.id)
     changes.show(tx, old.origin.conversation, hidden, visible=False)
     for other in finished:
-        _hand_on(tx, added, other)
+        added.inherit(tx.now, other)
     tx.save(added)
     return added
 
@@ -123,11 +123,3 @@ def _require_values(tx: Transaction, event: ValueEvent) -> None:
                     f"A retry needs {what}. Admitting the message anew would run all of its steps "
                     "again, so first find out which of them have had their effect.",
                 )
-
-
-def _hand_on(tx: Transaction, new: Submission, event: object) -> None:
-    """A wait that timed out gets another chance."""
-    if isinstance(event, events.SubmissionStepStarted):
-        new.start_step(tx.now, event.name)
-    elif isinstance(event, events.SubmissionWaitElapsed) and event.kind == "sleep":
-        new.elapse(tx.now, Wait("sleep", event.name, event.until or event.timestamp))

@@ -154,17 +154,17 @@ def _is_any_pinned(sql: Connection, needs: list[_Needs]) -> bool:
 def _pin_keeps(
     sql: Connection, pinned: bool, position: int | None, deadline: datetime, needed: list[Event]
 ) -> bool:
-    """A pin keeps all but what had expired by then."""
     token = needed[0].token
     found = log.page(sql, position - 1, position, 1, token=token) if type(position) is int else []
     if not (pinned and found and found[0].topic == ConversationPinned.TOPIC):
         raise StoreCorrupt(f"The pin of token {token} is damaged. {REBUILD_OR_RESTORE}")
     pin = found[0]
-    return deadline > pin.decode().timestamp or any(
-        row.position > pin.position
+    positions = (
+        row.position
         for event in needed
         for row in log.history(sql, event.originator_id, event.originator_version - 1, limit=1)
     )
+    return retention.pin_keeps(pin.decode().timestamp, pin.position, deadline, positions)
 
 
 def _damaged(position: int) -> StoreCorrupt:

@@ -12,7 +12,7 @@ from ebbstore.application.writing.entries import Draft
 from ebbstore.domain.entry import AnyEntry
 from ebbstore.domain.errors import EbbstoreError
 from ebbstore.domain.records import SubmissionState
-from ebbstore.domain.refs import is_file
+from ebbstore.domain.refs import PART_BYTES, is_file, least_size
 from ebbstore.domain.submission import Submission
 from ebbstore.infrastructure import logger
 from ebbstore.infrastructure.blobs.table import Prepared
@@ -50,7 +50,8 @@ class Unit:
     async def prepare(self, value: object, used: int | None = None) -> Prepared:
         if prepared := inline(value, self.engine.limits.room(used)[0]):
             return prepared
-        return await self.off_loop(partial(self.staging.add, value, used), is_file(value))
+        is_upload = is_file(value) or least_size(value) > PART_BYTES
+        return await self.off_loop(partial(self.staging.add, value, used), is_upload)
 
     async def off_loop(self, prepare: Callable[[Signal], T], upload: bool = False) -> T:
         """`prepare` gets a signal that fires if the caller is cancelled."""
