@@ -72,7 +72,7 @@ class RunState(Enum):
     """Where a commit leaves the framework's run. That decides whether the thread is paused."""
 
     WAITING = auto()  # for an answer from outside
-    UNFINISHED = auto()  # it may be under way, at a breakpoint or killed: nothing tells which
+    UNFINISHED = auto()  # it can go on: it is under way, at a breakpoint, failed or killed
     OVER = auto()
 
 
@@ -109,6 +109,7 @@ class Journal(ABC):
         self._own: set[str] = set()  # entries that it has added, and not yet read back
         self.expiring: set[str] = set()  # outputs with a deadline, unless known to have expired
         self.is_warm = False
+        self._has_paused = False  # by the last record. Any other pause is the host's
 
     def on_erased(self) -> None:
         self.reset()
@@ -208,6 +209,8 @@ class Journal(ABC):
         else:
             self.add_record(item, record)
             self._commits = max(self._commits, item.note["commit"])
+            if (has_paused := item.note.get("paused", False)) is not None:
+                self._has_paused = has_paused
         self.weight += _ENTRY_BYTES + len(item.ref.preview)
 
     async def commit(
@@ -220,7 +223,7 @@ class Journal(ABC):
         """Writes all or nothing. With no `state`, the thread stays paused or not as it is."""
         number, self.is_warm = self._commits + 1, False
         try:
-            written = await self._send(self._write(specs, record, retract, number, state))
+            written, paused = await self._send(self._write(specs, record, retract, number, state))
         except Conflict:
             self._commits = number  # a retracted record keeps its key, but no read would find it
             raise Stale from None
@@ -229,7 +232,7 @@ class Journal(ABC):
             item = MarkedEntry(each.id, name, each.ref, each.at, (each.meta or {})[self.MARK])
             self._add(item, record if each is written[-1] else None)
             self._own.add(each.id)
-        self._is_paused = self._pauses(state, written)
+        self._is_paused = paused
         if not self._exists and state is RunState.UNFINISHED:
             # Only now can it be read whether the store gives new conversations a retention.
             self._note(await self.store.conversations.get(self.name))
@@ -239,7 +242,9 @@ class Journal(ABC):
         self.is_warm = not retract
 
     def _pauses(self, state: RunState | None, written: Iterable[Message | Output] = ()) -> bool:
-        """Whether the thread is paused after this commit."""
+        """Whether the thread has a pause of its own after this commit."""
+        if self._is_paused and not self._has_paused:
+            return False
         if state is RunState.UNFINISHED and not self._is_paused:
             # Every turn passes through this state, so only a thread with something to lose pays.
             can_expire = self.expiring or any(each.ref.expires_at for each in written)
@@ -262,10 +267,13 @@ class Journal(ABC):
         retract: Sequence[str],
         number: int,
         state: RunState | None,
-    ) -> list[Message | Output]:
+    ) -> tuple[list[Message | Output], bool]:
+        """Also gives whether the thread is then paused, by anyone."""
         store, name = self.store, self.name
         written: list[Message | Output] = []
-        is_one_write = not (specs or retract) and self._pauses(state) == self._is_paused
+        had = self._is_paused and self._has_paused
+        is_hosts = self._is_paused and not had
+        is_one_write = not (specs or retract) and self._pauses(state) == had
         async with nullcontext() if is_one_write else store.batch():
             for role, value, note, is_output, until in specs:
                 meta = {self.MARK: note}
@@ -277,15 +285,23 @@ class Journal(ABC):
                     written.append(await store.messages.append(name, role, value, meta=meta))
             if retract:
                 await store.conversations.retract(name, *retract)
-            written.append(await self._append_record(record, number))
-            if (paused := self._pauses(state, written)) != self._is_paused:
-                await (store.conversations.pause if paused else store.conversations.resume)(name)
-        return written
+            if (has := self._pauses(state, written)) and not had:
+                found = await store.conversations.get(name)  # the host may have, in mid-run
+                has = not (is_hosts := bool(found and found.paused))
+            may_pause = not self._exists and state is RunState.UNFINISHED  # see `commit`
+            written.append(
+                await self._append_record(record, number, has or (may_pause and not is_hosts))
+            )
+            if has != had:
+                await (store.conversations.pause if has else store.conversations.resume)(name)
+        return written, has or is_hosts
 
-    async def _append_record(self, record: Meta, number: int) -> Message:
+    async def _append_record(self, record: Meta, number: int, paused: bool | None) -> Message:
+        """`paused` says that the thread's pause is its own. None leaves that as it was."""
         # The nonce makes an equal record under the same key a Conflict, and not a repeat.
         value = {**record, "nonce": secrets.token_urlsafe(6)}
-        key, meta = f"{self.MARK}:{number}", {self.MARK: {"commit": number}}
+        note = {"commit": number, **({} if paused is False else {"paused": paused})}
+        key, meta = f"{self.MARK}:{number}", {self.MARK: note}
         return await self.store.messages.append(self.name, self.ROLE, value, key=key, meta=meta)
 
     async def fork_from(self, source: str) -> None:
@@ -294,7 +310,7 @@ class Journal(ABC):
         async def write() -> None:
             async with self.store.batch():
                 await self.store.conversations.fork(source, self.name)
-                await self._append_record({}, 1)
+                await self._append_record({}, 1, None)
 
         if (found := await self.store.conversations.get(self.name)) and found.entries:
             raise Conflict(f"Conversation {self.name!r} exists already. Copy to a new id.")

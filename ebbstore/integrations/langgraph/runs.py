@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, TASKS
+from langgraph.checkpoint.serde.types import INTERRUPT, TASKS
 from langgraph.constants import START
 
 from ebbstore.integrations.journal import RunState
 
 _REMEMBERED = 10_000  # nothing tells a saver that a run has ended
-_HANDLED = "__error_source_node__"  # is written beside an error that goes to a handler
 
 
 @dataclass
@@ -49,15 +48,8 @@ def state_at(values: Mapping[str, Any]) -> RunState:
 
 
 def state_after(state: RunState, writes: Iterable[tuple[str, Any]]) -> RunState:
-    """After one task's writes. A question stays open even if another task fails."""
-    written = dict(writes)
-    if INTERRUPT in written or state is RunState.WAITING:
-        return RunState.WAITING
-    if ERROR not in written or _HANDLED in written:
-        return state
-    error = written[ERROR]
-    was_stopped = isinstance(error, BaseException) and not isinstance(error, Exception)
-    return state if was_stopped else RunState.OVER
+    """After one task's writes. A failure ends nothing, since its node can be run again."""
+    return RunState.WAITING if INTERRUPT in dict(writes) else state
 
 
 def _triggers(channel: str, value: Any) -> bool:

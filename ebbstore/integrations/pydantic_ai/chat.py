@@ -16,6 +16,7 @@ from pydantic_ai.messages import ModelMessagesTypeAdapter
 from ebbstore import Meta, NotFound, ValueExpired
 from ebbstore.integrations.entries import MarkedEntry
 from ebbstore.integrations.journal import EntrySpec, RunState
+from ebbstore.integrations.pydantic_ai.tool_content import is_from_tool
 from ebbstore.integrations.tool_results import (
     MessageJournal,
     Place,
@@ -107,13 +108,13 @@ def specs_of(entries: Sequence[ConversationEntry]) -> list[EntrySpec]:
     runs, specs = {entry.id: entry.message.run_id for entry in entries}, []
     for entry in entries:
         message: Any = ModelMessagesTypeAdapter.dump_python([entry.message], mode="json")[0]
-        results = _results(message, runs.get(entry.parent_id or ""))
+        results = _results(message, runs.get(entry.parent_id or ""), entry.message.parts)
         note = {"id": entry.id, "parent": entry.parent_id}
         specs += split(message["kind"], message, note, results)
     return specs
 
 
-def _results(message: Meta, parent_run: str | None) -> Iterator[Place]:
+def _results(message: Meta, parent_run: str | None, objects: Sequence[object]) -> Iterator[Place]:
     """Where a message has what tools gave. Their `ToolReturn.content` follows their returns."""
     parts, run, tools, contents = message["parts"], message["run_id"], [], []
     for index, part in enumerate(parts):
@@ -126,10 +127,12 @@ def _results(message: Meta, parent_run: str | None) -> Iterator[Place]:
                     yield Place(["parts", index, "metadata"], tools[-1], needs_dict=True)
         elif tools and (part["part_kind"] == "user-prompt" or part.get("kind") == _TOOL_CONTENT):
             contents.append(index)
-    if not run:
+    if marked := [index for index in contents if is_from_tool(objects[index])]:
+        contents = marked
+    elif not run:
         return  # it was merged from several requests, so its prompts may be the user's
-    if run != parent_run and contents and parts[contents[-1]]["part_kind"] == "user-prompt":
-        contents.pop()  # a resumed run puts the user's own prompt there, and nothing marks which
+    elif run != parent_run and contents and parts[contents[-1]]["part_kind"] == "user-prompt":
+        contents.pop()  # a resumed run puts the user's own prompt there
     for index in contents[: len(tools)]:
         if is_bulk(parts[index]["content"]):
             yield Place(["parts", index, "content"], tools[0] if len(set(tools)) == 1 else None)
