@@ -93,7 +93,7 @@ def _lines(
         names = "id", "owner", "title", "meta", "started_at", "active_at", "holds", "erase_at"
         fields = {name: getattr(found, name) for name in (*names, "retained")}
         yield {"type": "conversation"} | fields
-        for page in lookups.paged(lookups.entries(store, found.id, hidden=True)):
+        for page in lookups.content(store, found.id):
             work = lookups.work_of(store, page)
             refs = (ref for entry in page for ref in lookups.refs_of(entry, work.get(entry.id)))
             files = store.values.open_many(ref for ref in refs if ref.truncated)

@@ -33,9 +33,9 @@ def grep(
 ) -> None:
     """Search the values, with attachments and hidden entries, and the previews of expired ones.
 
-    Titles, meta, errors and chunks are not searched. The last lines, on stderr,
-    count the values of which only a preview was left, and those with more
-    matches than the limit.
+    Titles, meta, errors, chunks and what a guardrail withheld are not searched.
+    The last lines, on stderr, count the values of which only a preview was
+    left, and those with more matches than the limit.
     """
     if not text:
         raise typer.BadParameter("TEXT must not be empty.")
@@ -47,7 +47,7 @@ def grep(
         chosen = options.chosen(store, [] if conversation is None else [conversation], owner)
         for done, found in enumerate(chosen):
             with suppress(NotFound):  # erased meanwhile
-                for page in lookups.paged(lookups.entries(store, found.id, hidden=True)):
+                for page in lookups.content(store, found.id):
                     advance("conversations", done, total)
                     for entry, ref, matches in _search(store, page, text, limit, tally):
                         tally["cut"] += len(matches) > limit

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from ebbstore import AsyncStore, Chunk, Entry, Meta, Ref, Stream, StreamBroken, StreamExpired, Wait
+from ebbstore.integrations.withheld import is_blocked
 from ebbstore.toolkit import check_flag
 
 _CHUNKS_PER_YIELD = 64
@@ -47,7 +48,9 @@ class Reveal:
         if self.tools or entry.kind in ("submission", "stream"):
             return True
         # Frameworks keep calls in their messages. Those are JSON, but LangGraph's may be text.
-        if entry.kind != "message" or "langgraph" in (entry.meta or {}):
+        # An imported sub-agent's prompt and answer are a call's arguments and result.
+        meta = entry.meta or {}
+        if entry.kind != "message" or "langgraph" in meta or meta.get("sidechain"):
             return False
         if entry.role in ("user", "assistant"):
             return entry.ref is not None and entry.ref.kind != "json"
@@ -102,8 +105,9 @@ class Follower:
     _finished: str | None = None
 
     async def stream(self, id: str) -> AsyncIterator[AnswerEvent]:
-        async for each in self._rest(id):
-            yield each
+        if not is_blocked(await self.store.streams.get(id)):
+            async for each in self._rest(id):
+                yield each
         stream = await self.store.streams.get(id)
         yield Ended(stream.state, stream.error)
 
@@ -122,7 +126,7 @@ class Follower:
                 yield Started(id, self.attempt, is_retry=bool(stale))
             # A stream ends no later than its attempt, so this cannot miss a change for long.
             if submission.stream_id and submission.stream_id != self._finished:
-                async for each in self._answer(submission.stream_id):
+                async for each in self._answer(submission.stream_id, submission.error):
                     yield each
             if submission.waits:
                 self.is_waiting = True
@@ -138,15 +142,16 @@ class Follower:
             last = streams[-1].follows
         return streams[::-1]
 
-    async def _answer(self, last: str) -> AsyncIterator[AnswerEvent]:
+    async def _answer(self, last: str, error: str | None) -> AsyncIterator[AnswerEvent]:
         streams = await self.streams(last)
         for part in range(self.part, len(streams)):
             if part > self.part:
                 self.part, self.held = part, 0
             elif streams[part].id == self._finished:
                 continue  # its chunks may have expired during the wait
-            async for each in self._rest(streams[part].id, streams[:part]):
-                yield each
+            if not is_blocked(streams[part], error):
+                async for each in self._rest(streams[part].id, streams[:part]):
+                    yield each
             self._finished = streams[part].id
 
     async def _rest(self, id: str, earlier: Sequence[Stream] = ()) -> AsyncIterator[AnswerEvent]:

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ebbstore import LogEntry, Store, Submission
+from ebbstore.integrations import withheld
 from ebbstore.report import calls, wording
 
 EVENTS = 1000
@@ -63,7 +64,15 @@ def claims(id: str, events: Iterable[LogEntry]) -> list[Claim]:
         for activity in _activities(event):
             found = found or [Claim(0, None, event.at)]
             found[-1].activities.append(activity)
+        if topic == "ebb.submission.failed" and withheld.is_tripwire(data["error"]):
+            for claim in found:
+                claim.activities = [_unquoted(each) for each in claim.activities]
     return found
+
+
+def _unquoted(activity: Activity) -> Activity:
+    is_said = activity.kind == "stream" or withheld.is_response(activity.kind, activity.name)
+    return activity._replace(detail="", value=None) if is_said else activity
 
 
 def _activities(event: LogEntry) -> Iterator[Activity]:
@@ -71,6 +80,8 @@ def _activities(event: LogEntry) -> Iterator[Activity]:
 
     def written(kind: str, name: str) -> Activity:
         ref = data["ref"]
+        if withheld.is_marked(ref["media_type"], data.get("meta")):
+            return Activity(at, kind, name, "held for a guardrail")
         return Activity(at, kind, name, calls.gist(ref), ref["id"], ref["size"])
 
     match topic:

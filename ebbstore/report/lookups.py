@@ -1,7 +1,7 @@
 """A timeline's entries, with what a reader wants to know about each."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import islice
 from typing import Literal, TypeAlias, TypeVar
@@ -17,10 +17,12 @@ from ebbstore import (
     ValueExpired,
     Wait,
 )
+from ebbstore.integrations import withheld
 from ebbstore.report import wording
 
 Expiry: TypeAlias = Literal["kept", "expiring", "held", "expired"]
 _WAITS = 5
+_BLOCKED = "[An output guardrail blocked this answer.]"
 T = TypeVar("T")
 
 
@@ -44,6 +46,23 @@ def paged(items: Iterable[T], size: int = 256) -> Iterator[list[T]]:
     """So that the store is asked about a page of them at a time."""
     rest = iter(items)
     return iter(lambda: list(islice(rest, size)), [])
+
+
+def without_withheld(store: Store, page: list[Entry]) -> list[Entry]:
+    """Leaves out what may hold text that no guardrail has passed, which 0.2.0 did not mark."""
+    said = [e for e in page if e.kind == "stream" or withheld.is_response(e.purpose, e.tool)]
+    runs = store.submissions.get_many({e.submission for e in said if e.submission})
+    failed = {id for id, run in runs.items() if withheld.is_tripwire(run.error)}
+    blocked = {
+        e.id for e in said if e.submission in failed and withheld.GUARDED not in (e.meta or {})
+    }
+    return [e for e in page if e.id not in blocked and not withheld.is_withheld(e)]
+
+
+def content(store: Store, name: str) -> Iterator[list[Entry]]:
+    """Pages of all that may be served of a conversation, hidden or not."""
+    pages = paged(entries(store, name, hidden=True))
+    return filter(None, (without_withheld(store, page) for page in pages))
 
 
 def expired_among(store: Store, ids: list[str]) -> set[str]:
@@ -170,6 +189,8 @@ def describe(store: Store, page: list[Entry], now: datetime) -> Iterator[Describ
         record, written = work.get(entry.id), entry.ref.expires_at if entry.ref else None
         submission = record if isinstance(record, Submission) else None
         attachments = submission.attachments if submission else ()
+        if entry.ref and isinstance(record, Stream) and withheld.is_blocked(record):
+            entry = replace(entry, value=None, ref=replace(entry.ref, preview=_BLOCKED))
         yield DescribedEntry(
             entry,
             expiry_of(entry.expired, entry.expires_at or written, not entry.expires_at, now),

@@ -49,7 +49,7 @@ def find(store: Store, id: str) -> tuple[Ref, str]:
         if name := first.conversation:
             (entry,) = store.conversations.fetch(name, [owner], load=lambda _: False)
             for ref in lookups.refs_of(entry, lookups.work_of(store, [entry]).get(owner)):
-                if ref.id == id:
+                if ref.id == id and lookups.without_withheld(store, [entry]):
                     return ref, name
     raise NotFound(f"There is no value {wording.excerpt(id, 80)}, or it was erased.")
 

@@ -18,6 +18,7 @@ from ebbstore import (
     Chunk,
     Conflict,
     NotFound,
+    Stream,
     StreamBroken,
     StreamExpired,
     Submission,
@@ -26,6 +27,7 @@ from ebbstore import (
 )
 from ebbstore.integrations.entries import newest_first
 from ebbstore.integrations.following import Reveal, describe_waits, for_a_browser
+from ebbstore.integrations.withheld import is_blocked
 from ebbstore.toolkit import check_flag, check_name
 from ebbstore.web.responses import BadCursor, Events, Frame
 
@@ -184,7 +186,8 @@ class _ConversationEvents(Events):
 
     async def _value(self, change: Change) -> dict[str, Any] | None:
         """`content` is whole or null. A large tool output is left for the client to ask for."""
-        if not (ref := change.ref):
+        record = change.record
+        if not (ref := change.ref) or (isinstance(record, Stream) and is_blocked(record)):
             return None
         content = None if ref.truncated else ref.preview
         if _is_sent(change, _WHOLE_BYTES):

@@ -11,6 +11,7 @@ from ebbstore.integrations.ai_sdk.encoding import Encoder
 from ebbstore.integrations.ai_sdk.parts import UI, fold, whole_part
 from ebbstore.integrations.entries import pages_newest_first
 from ebbstore.integrations.following import AnswerEvent, Ended, Result, Reveal, given_message
+from ebbstore.integrations.withheld import is_blocked
 
 _Streams: TypeAlias = dict[str, tuple[Stream, list[Chunk] | None]]
 
@@ -108,6 +109,8 @@ def _answer_events(settled: Submission, streams: _Streams) -> Iterator[AnswerEve
         answer.insert(0, streams[id][0])
         id = answer[0].follows
     for number, stream in enumerate(answer):
+        if is_blocked(stream, settled.error):
+            continue
         chunks, message = streams[stream.id][1], stream.message
         if chunks is not None:
             yield from chunks

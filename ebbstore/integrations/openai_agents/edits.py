@@ -17,6 +17,7 @@ from ebbstore.integrations.openai_agents.history import (
     Unfinished,
 )
 from ebbstore.integrations.session_items import MARK, STANDS_FOR, Item, Packed
+from ebbstore.integrations.withheld import UNTIL_PASSED
 
 _RECENT = 16
 
@@ -105,6 +106,8 @@ class Edits:
 
     async def _write(self, packed: Packed) -> ItemEntry:
         name, value, meta = packed.name, packed.value, packed.meta | self._writer
+        if packed.stand_in:
+            meta[UNTIL_PASSED] = True
         if packed.is_output:
             meta = results.with_outline(meta, value)
             output = await self._writes.record(value, tool=name, meta=meta, keep=self._keep)

@@ -11,6 +11,7 @@ from ebbstore.integrations.openai_agents import results
 from ebbstore.integrations.openai_agents.guardrails import Guardrails
 from ebbstore.integrations.openai_agents.rebuilding import describe, fields_of, text_of
 from ebbstore.integrations.openai_agents.steps import Steps
+from ebbstore.integrations.withheld import GUARDED
 
 _PIECE = 8192
 _TEXT = ("response.output_text.delta", "response.refusal.delta")
@@ -102,7 +103,8 @@ class EventStreamer:
         if held := min(self._held[key], size):
             self._held[key] -= held
         if held < size:
-            self._writer = self._writer or await self._attempt.stream()
+            meta = {GUARDED: True} if self._guardrails.holds_text else None
+            self._writer = self._writer or await self._attempt.stream(meta=meta)
             await self._writer.emit(type, data[held:] if held else data)
 
     def _result(self, item: Any) -> dict[str, Any]:

@@ -9,7 +9,9 @@ from dataclasses import replace
 from typing import Any, cast
 
 from agents import (
+    Agent,
     FunctionTool,
+    Handoff,
     ItemHelpers,
     ModelBehaviorError,
     ToolGuardrailFunctionOutput,
@@ -25,10 +27,12 @@ from agents.run_internal.items import function_tool_error_output
 from agents.tool_context import ToolContext
 
 from ebbstore import InvalidInput, StepInDoubt
+from ebbstore.integrations.openai_agents.guardrails import Guardrails
 from ebbstore.integrations.openai_agents.model_steps import Responses, in_tool
 from ebbstore.integrations.openai_agents.steps import Steps, call_name
 from ebbstore.integrations.openai_agents.turn_session import WITHHELD_RESULT, TurnSession
 from ebbstore.integrations.session_items import Item
+from ebbstore.integrations.withheld import seal
 from ebbstore.toolkit import wrong_type
 
 _ONCE = "_ebbstore_once"
@@ -48,16 +52,34 @@ def at_most_once(tool: FunctionTool) -> FunctionTool:
     return marked
 
 
+def _is_once(tool: FunctionTool) -> bool:
+    """An agent that runs as a tool is one step, so any marked tool in its reach marks it."""
+    left: list[object] = [tool]
+    seen = set()
+    while left:
+        if getattr(each := left.pop(), _ONCE, False):
+            return True
+        if isinstance(each, FunctionTool):
+            left.append(each._agent_instance)
+        elif isinstance(each, Handoff):
+            left.append(each._agent_ref and each._agent_ref())
+        elif isinstance(each, Agent) and id(each) not in seen:
+            seen.add(id(each))
+            left += [*each.tools, *each.handoffs]
+    return False
+
+
 class ToolSteps:
     def __init__(
         self,
         steps: Steps,
         session: TurnSession,
         responses: Responses,
+        guardrails: Guardrails,
         on_failure: Callable[[str], None],
     ) -> None:
         self._steps, self._session, self._responses = steps, session, responses
-        self._on_failure = on_failure
+        self._guardrails, self._on_failure = guardrails, on_failure
         self._begun: set[str] = set()  # the steps that this attempt has started
         self._recording: set[asyncio.Task[Any]] = set()
 
@@ -87,7 +109,7 @@ class ToolSteps:
 
     async def call(self, tool: FunctionTool, context: ToolContext[Any], arguments: str) -> Any:
         live: list[tuple[Any, Any]] = []  # the result, and its record
-        name, once = self._name(context.tool_call_id), getattr(tool, _ONCE, False)
+        name, once = self._name(context.tool_call_id), _is_once(tool)
         response = self._responses.said()
 
         async def invoke() -> Any:
@@ -96,7 +118,8 @@ class ToolSteps:
                 await self._session.add_notice(response, _item(tool, context, _IN_DOUBT, True))
             live.append(await _invoke(tool, context, arguments))
             self._recording.add(cast(asyncio.Task[Any], asyncio.current_task()))
-            return live[0][1]
+            is_held = self._guardrails.holds_results or tool.tool_output_guardrails
+            return seal(live[0][1]) if is_held else live[0][1]
 
         try:
             saved = await self._steps.run(name, invoke, once=once)

@@ -65,7 +65,7 @@ async def run_turn(
     session = TurnSession(attempt, guardrails, keep, preview_over)
     responses = Responses(steps, guardrails, session.next_response)
     streamer = EventStreamer(attempt, steps, guardrails)
-    tools = ToolSteps(steps, session, responses, streamer.failed.add)
+    tools = ToolSteps(steps, session, responses, guardrails, streamer.failed.add)
     approvals = Approvals(attempt, steps, responses, tools, streamer, approval_timeout)
     await approvals.begin()
     readers = [] if preview_over is None else output_tools(attempt.store, session.session_id)

@@ -1,0 +1,49 @@
+"""Marks what a turn stores before its guardrails have passed it, so that readers leave it out."""
+
+import json
+from typing import Any
+
+from ebbstore import Attachment, Entry, Meta, Retention, Stream
+
+# In the meta of an item that is stored retracted until it has passed.
+UNTIL_PASSED = "openai_until_passed"
+# In the meta of a stream that gets no text until that has passed.
+GUARDED = "openai_guarded"
+
+_SEALED = "application/vnd.ebbstore.withheld+json"
+_TRIPWIRE = "OutputGuardrailTripwireTriggered"
+
+
+def seal(result: object) -> Attachment:
+    """A step's result with no preview, as it is bytes, and a deadline, as it is large enough.
+
+    The padding compresses to almost nothing.
+    """
+    data = json.dumps(result, ensure_ascii=False).encode("utf-8", "surrogatepass")
+    return Attachment(data.ljust(Retention().expire_over + 1), _SEALED)
+
+
+def unseal(result: Any) -> Any:
+    return json.loads(result) if isinstance(result, bytes) else result
+
+
+def is_response(purpose: str | None, name: str | None) -> bool:
+    """Whether an output is the step of a model's response."""
+    return purpose == "step" and (name or "").startswith("model:")
+
+
+def is_tripwire(error: str | None) -> bool:
+    return (error or "").startswith(_TRIPWIRE)
+
+
+def is_blocked(stream: Stream, error: str | None = None) -> bool:
+    """Whether it may hold a blocked answer, as those of 0.2.0 do. `error` is its submission's."""
+    return is_tripwire(error or stream.error) and GUARDED not in (stream.meta or {})
+
+
+def is_marked(media_type: str, meta: Meta | None) -> bool:
+    return media_type == _SEALED or UNTIL_PASSED in (meta or {})
+
+
+def is_withheld(entry: Entry) -> bool:
+    return bool(entry.retracted and entry.ref and is_marked(entry.ref.media_type, entry.meta))
