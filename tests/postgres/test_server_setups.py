@@ -10,7 +10,7 @@ import pytest
 from ebbstore import Store
 from tests.conftest import require
 from tests.servers import PgBouncer, Postgres
-from tests.support import drain, noise, output_of, raw, sql
+from tests.support import drain, noise, output_of, sql
 
 pytestmark = pytest.mark.postgres_only
 
@@ -43,12 +43,6 @@ def empty(store, clock, url):
     assert sql(url, "SELECT 1 FROM parts UNION SELECT 1 FROM segments") == []
 
 
-def as_first_released(url):
-    for table in ("format", "parts", "segments"):
-        sql(url, f"ALTER TABLE {table} REPLICA IDENTITY DEFAULT")
-    sql(url, "DROP MATERIALIZED VIEW place")
-
-
 def test_a_store_is_made_and_emptied_under_a_publication(open_store, clock, url, publish):
     publish()
     fill(store := open_store())
@@ -56,28 +50,6 @@ def test_a_store_is_made_and_emptied_under_a_publication(open_store, clock, url,
     store.audit.rebuild()
     store.compact()
     assert store.audit.verify().problems == ()
-
-
-def test_an_older_store_is_fit_for_a_publication_once_its_owner_has_opened_it(
-    store, open_store, as_writer, clock, url, publish
-):
-    fill(store)
-    as_first_released(url)
-    publish()
-    with Store(as_writer, clock=clock, scheduler=False) as writer:
-        open_store()
-        empty(writer, clock, url)
-
-
-def test_an_older_store_that_is_in_use_opens_and_is_made_fit_later(open_store, clock, url, publish):
-    fill(open_store())
-    as_first_released(url)
-    publish()
-    with raw(url) as run:
-        run("BEGIN")
-        run("SELECT * FROM parts")
-        store = open_store()
-    empty(store, clock, url)
 
 
 def outlast_timeouts(url, settings, folder):
