@@ -16,6 +16,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 
+def is_postgres(url):
+    return str(url).startswith("postgresql://")
+
+
 def free_port():
     return _lasting_ports(1)[0]
 

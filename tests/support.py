@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import random
-import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -12,7 +11,9 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from unittest.mock import patch
 
-from tests.servers import PgBouncer
+from tests.harness.tampering import raw as raw
+from tests.harness.tampering import sql as sql
+from tests.servers import is_postgres as is_postgres
 
 ROOT = Path(__file__).parent.parent
 TRANSCRIPTS = ROOT.parent / "shared" / "transcripts"
@@ -70,33 +71,3 @@ def output_of(code, *args, **options):
         output = process.communicate()[0]
     assert process.returncode == 0
     return output
-
-
-def is_postgres(url):
-    return str(url).startswith("postgresql://")
-
-
-@contextlib.contextmanager
-def raw(url):
-    """Gives `run(statement, *params)` on the store's own tables, to inspect or tamper with them."""
-    if is_postgres(url):
-        import psycopg
-
-        address, _, schema = PgBouncer.bypass(url).partition("?schema=")
-        connection = psycopg.connect(address, autocommit=True, options=f"-c search_path={schema}")
-    else:
-        connection = sqlite3.connect(url, isolation_level=None, timeout=30)
-
-    def run(statement, *params):
-        cursor = connection.execute(
-            statement.replace("?", "%s") if is_postgres(url) else statement, params
-        )
-        return cursor.fetchall() if cursor.description else []
-
-    with contextlib.closing(connection):
-        yield run
-
-
-def sql(url, statement, *params):
-    with raw(url) as run:
-        return run(statement, *params)

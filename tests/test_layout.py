@@ -7,8 +7,7 @@ import tomllib
 
 import grimp
 
-from ebbstore.infrastructure.database.schema import MIGRATIONS
-from ebbstore.projections import VIEWS
+from tests.harness.internals import MIGRATIONS, VIEWS
 from tests.support import ROOT
 
 SIDECARS = "infrastructure/blobs", "infrastructure/copying", "infrastructure/format1"

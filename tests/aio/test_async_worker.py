@@ -8,8 +8,8 @@ import anyio
 import pytest
 
 from ebbstore import AsyncStore, InvalidInput, Worker
-from ebbstore.worker.claims import Claims
 from tests.aio.fixtures import until
+from tests.harness.faults import inject, real
 
 pytestmark = pytest.mark.anyio
 
@@ -133,7 +133,7 @@ async def test_a_cancel_scope_around_the_worker_requeues_its_work(astore):
 @pytest.mark.sqlite_only
 async def test_a_worker_cancelled_at_any_moment_strands_nothing(astore, monkeypatch):
     """The cancellation comes one more turn of the loop after the claim each time."""
-    loop, claim = asyncio.get_running_loop(), Claims.take
+    loop, claim = asyncio.get_running_loop(), real("worker's claims")
 
     async def handler(attempt):
         await (await attempt.stream()).append("text")
@@ -149,7 +149,7 @@ async def test_a_worker_cancelled_at_any_moment_strands_nothing(astore, monkeypa
         loop.call_soon(cancel_after, turns)
         return attempt
 
-    monkeypatch.setattr(Claims, "take", claim_and_count_down)
+    inject(monkeypatch, "worker's claims", claim_and_count_down)
     for turns in itertools.chain(range(4), (2**n for n in range(2, 10))):
         admitted = await astore.submissions.admit("c", "work")
         running = asyncio.create_task(Worker(astore, handler).run())

@@ -1,14 +1,8 @@
 """What someone can do who has the store's files, its key and this code."""
 
-from ebbstore.infrastructure.database import keyring
-from ebbstore.infrastructure.eventlog import chain, log, pages
-from ebbstore.infrastructure.eventlog.head import digest
-
-
-def _write(store, work):
-    transactions = store._inner._engine.transactions
-    transactions.database.write(work)
-    transactions.database.keyring.caches.clear()
+from tests.harness import inside
+from tests.harness.internals import chain, digest, keyring, log, pages
+from tests.harness.tampering import forge
 
 
 def _cipher(sql, token):
@@ -17,7 +11,7 @@ def _cipher(sql, token):
 
 def events_of(store):
     """Each position's token and event, as a page holds it."""
-    stored = store._inner._engine.transactions.read(lambda sql: list(log.checked(sql)))
+    stored = inside.read(store, lambda sql: list(log.checked(sql)))
     return {
         row.position: (row.token, "{} {} {}\n".format(*row.event).encode() + row.event.content)
         for row in stored
@@ -31,7 +25,7 @@ def put_page(store, token, page):
         pages.delete(sql, token, min(page), max(page))
         pages.insert(sql, pages.pack(_cipher(sql, token), token, page))
 
-    _write(store, put)
+    forge(store, put)
 
 
 def rewrite(store, events):
@@ -47,4 +41,4 @@ def rewrite(store, events):
             links.append((token, digest(cipher, position, event), None))
         chain.End(None).extend(sql, links)
 
-    _write(store, replace)
+    forge(store, replace)

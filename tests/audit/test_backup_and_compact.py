@@ -11,6 +11,7 @@ import pytest
 
 from ebbstore import Conflict, Erased, ReadOnly, StorageError, Store, ValueCorrupt
 from tests.audit.history import chat, head, shown
+from tests.harness import inside
 from tests.support import drain, noise, sql
 
 
@@ -173,8 +174,8 @@ def test_the_long_calls_show_progress_that_rises_to_its_total(store, target):
 
 @pytest.mark.sqlite_only
 def test_the_long_calls_hold_neither_the_log_nor_a_large_value(store, target, monkeypatch):
-    store._inner._engine.database.keyring.caches.pages.size = 2**18
-    store._inner._engine.database.keyring.caches.clear()  # its own bound is larger than this log
+    inside.caches(store).pages.size = 2**18
+    inside.caches(store).clear()  # its own bound is larger than this log
     store.outputs.record("chat", os.urandom(22 * 2**20), tool="read")
     with store.batch():
         for _ in range(1500):

@@ -10,11 +10,10 @@ from datetime import timedelta
 import pytest
 
 from ebbstore import Store, StoreCorrupt
-from ebbstore.application.retention import merging as schedule
-from ebbstore.infrastructure import caches
-from ebbstore.infrastructure.database.interface import DiskFull
-from ebbstore.infrastructure.eventlog import merging, pages
 from tests.audit.history import chat, head
+from tests.harness import inside
+from tests.harness.faults import get_limit, inject, real, set_limit
+from tests.harness.internals import DiskFull, pages
 from tests.servers import eventually
 from tests.support import drain, noise, python, sql
 
@@ -48,7 +47,7 @@ def answers(store, names):
 @contextmanager
 def before_the_swap(monkeypatch, act):
     """Runs `act` once, when a step has packed its pages and has not yet taken the lock."""
-    prepare, waiting = merging.prepare, [act]
+    prepare, waiting = real("prepare merge"), [act]
 
     def prepared(sql):
         step = prepare(sql)
@@ -57,7 +56,7 @@ def before_the_swap(monkeypatch, act):
                 pool.submit(waiting.pop()).result()
         return step
 
-    monkeypatch.setattr(merging, "prepare", prepared)
+    inject(monkeypatch, "prepare merge", prepared)
     yield
     assert not waiting
 
@@ -88,7 +87,7 @@ def test_later_events_join_the_last_page_until_it_is_full(store, url):
 
 
 def test_a_tick_merges_a_bounded_amount_and_says_that_more_is_left(store, url, monkeypatch):
-    monkeypatch.setattr(merging, "_STEP_BYTES", 4000)
+    set_limit(monkeypatch, "merge step bytes", 4000)
     talk(store, [f"chat {n}" for n in range(30)], 4, lambda _: noise(1000))
     counts = [page_count(url)]
     while store.tick().more:
@@ -99,7 +98,7 @@ def test_a_tick_merges_a_bounded_amount_and_says_that_more_is_left(store, url, m
 
 @pytest.mark.sqlite_only
 def test_a_tick_looks_at_a_bounded_part_of_the_log(store, url, monkeypatch):
-    monkeypatch.setattr(merging, "_WINDOW", 4)
+    set_limit(monkeypatch, "merge window", 4)
     for number in range(20):
         talk(store, [f"chat {number}"], 2)
     assert (store.tick().more, page_count(url)) == (True, 32)
@@ -117,24 +116,23 @@ def test_a_tick_does_not_chase_a_busy_writer(store, open_store, url, monkeypatch
     assert store.audit.verify().ok
 
 
-@pytest.mark.parametrize("after", ["pages.delete", "pages.insert", "settings.put"])
+@pytest.mark.parametrize("after", ["delete pages", "insert page", "put setting"])
 def test_a_kill_in_the_middle_of_a_merge_loses_nothing(store, open_store, url, after):
     talk(store, "ab", 5)
     before, seal = answers(store, "ab"), store.audit.verify().seal
     code = """
         import os, signal, sys, ebbstore
-        from ebbstore.infrastructure.eventlog import merging
+        from tests.harness.faults import FOR_GOOD, inject, real
 
         store = ebbstore.Store(sys.argv[1], scheduler=False)
-        module, name = sys.argv[2].split(".")
-        real = getattr(getattr(merging, module), name)
+        step = real(sys.argv[2])
 
         def last_act(sql, *args, **named):
-            real(sql, *args, **named)
+            step(sql, *args, **named)
             sql.one("SELECT 1")  # so that a server has been sent it
             os.kill(os.getpid(), signal.SIGKILL)
 
-        setattr(getattr(merging, module), name, last_act)
+        inject(FOR_GOOD, sys.argv[2], last_act)
         store.tick()
     """
     with python(code, url, after) as process:
@@ -149,15 +147,15 @@ def test_a_merge_between_two_queries_of_one_read_changes_nothing(
     store, open_store, url, monkeypatch
 ):
     talk(store, "ab", 5, lambda _: noise(4000))  # too large to come with the first query
-    before, fetch = list(store.audit.replay("a")), pages._fetch
+    before, fetch = list(store.audit.replay("a")), real("fetch pages")
 
     def merge_first(*args):
-        monkeypatch.setattr(pages, "_fetch", fetch)
+        inject(monkeypatch, "fetch pages", fetch)
         with ThreadPoolExecutor(1) as pool:
             pool.submit(drain, store).result()
         return fetch(*args)
 
-    monkeypatch.setattr(pages, "_fetch", merge_first)
+    inject(monkeypatch, "fetch pages", merge_first)
     assert list(open_store().audit.replay("a")) == before
     assert page_count(url) == 2
 
@@ -180,10 +178,10 @@ def test_a_replay_and_a_verification_go_on_across_a_merge(store, open_store, url
 
 def test_a_merge_does_not_bring_back_what_was_erased_meanwhile(store, open_store, url):
     talk(store, ["gone", "kept"], 5)
-    database = store._inner._engine.transactions
-    step = database.read(merging.prepare)
+    database = inside.transactions(store)
+    step = database.read(real("prepare merge"))
     receipt = open_store().conversations.erase("gone")
-    assert len(step.merged) == 2 and database.write(lambda tx: merging.apply(tx.sql, step))
+    assert len(step.merged) == 2 and database.write(lambda tx: real("apply merge")(tx.sql, step))
     left = sql(url, "SELECT token, last_position FROM pages ORDER BY token")
     assert left == [(-1, receipt.position), (2, 10)]
     assert store.audit.verify().problems == ()
@@ -249,12 +247,12 @@ def test_merging_goes_round_a_damaged_page(store, open_store, url, caplog):
     ],
 )
 def test_no_damage_keeps_later_pages_from_merging(store, open_store, url, monkeypatch, damage):
-    monkeypatch.setattr(merging, "_STEP_BYTES", 1)
+    set_limit(monkeypatch, "merge step bytes", 1)
     talk(store, "abc", 10)
     sql(url, damage)
     store = open_store()
     talk(store, ["later"], 3)
-    monkeypatch.setattr(merging, "_WINDOW", 30)
+    set_limit(monkeypatch, "merge window", 30)
     assert not all(store.tick().more for _ in range(3))
     assert sql(url, "SELECT count(*) FROM pages WHERE token = 31") == [(1,)]
 
@@ -277,8 +275,8 @@ def test_on_a_full_disk_merging_waits_and_expiry_goes_on(open_store, url, clock,
     talk(writer := open_store(), ["chat"], 5)
     writer.outputs.record("chat", noise(40_000), tool="t", keep=timedelta(days=1))
     with monkeypatch.context() as full:
-        full.setattr(merging, "apply", no_room)
-        full.setattr(schedule, "_BACKLOG", 1)
+        inject(full, "apply merge", no_room)
+        set_limit(full, "merge backlog", 1)
         with open_store(scheduler=True) as store:
             eventually(lambda: tries)
             clock.advance(days=2)
@@ -289,9 +287,9 @@ def test_on_a_full_disk_merging_waits_and_expiry_goes_on(open_store, url, clock,
     assert page_count(url) == 1
 
 
-@pytest.mark.parametrize(("setting", "value"), [("_WAIT", 0), ("_BACKLOG", 10)])
+@pytest.mark.parametrize(("setting", "value"), [("merge wait", 0), ("merge backlog", 10)])
 def test_the_scheduler_merges_with_nothing_due(open_store, url, clock, monkeypatch, setting, value):
-    monkeypatch.setattr(schedule, setting, value)
+    set_limit(monkeypatch, setting, value)
     talk(store := open_store(scheduler=True), ["chat"], 10)
     assert store.next_due() is None
     eventually(lambda: clock.advance(minutes=1) or page_count(url) == 1)
@@ -300,18 +298,18 @@ def test_the_scheduler_merges_with_nothing_due(open_store, url, clock, monkeypat
 @pytest.mark.sqlite_only
 def test_a_replay_of_many_interleaved_conversations_unpacks_each_page_once(url, monkeypatch):
     # At a sixteenth of the scale: 1,024 conversations, with a history far larger than the cache.
-    monkeypatch.setattr(merging, "_EPOCH", merging._EPOCH // 16)
-    monkeypatch.setattr(caches, "PAGES_BYTES", caches.PAGES_BYTES // 16)
+    set_limit(monkeypatch, "merge epoch", get_limit("merge epoch") // 16)
+    set_limit(monkeypatch, "page cache bytes", get_limit("page cache bytes") // 16)
     with Store(url, scheduler=False) as store:
         talk(store, [f"chat {n}" for n in range(64)], 64, lambda _: noise(300))
         drain(store)
-    unpacked, unpack = Counter(), pages._events
+    unpacked, unpack = Counter(), real("unpack page")
 
     def counted(token, plain):
         unpacked[plain] += 1
         return unpack(token, plain)
 
-    monkeypatch.setattr(pages, "_events", counted)
+    inject(monkeypatch, "unpack page", counted)
     with Store(url, scheduler=False) as store:
         assert [entry.position for entry in store.audit.replay()] == list(range(1, 4097))
     assert len(unpacked) == page_count(url) == 512

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from ebbstore import InvalidInput, Store, StoreCorrupt
-from ebbstore.infrastructure.blobs import parts
-from ebbstore.infrastructure.eventlog import log
 from tests.audit.forging import events_of, put_page, rewrite
 from tests.audit.history import chat, head
+from tests.harness import inside
+from tests.harness.internals import log, parts
 from tests.support import drain, noise, sql
 
 PART = "(SELECT id FROM blobs WHERE size = 300000)"
@@ -155,7 +155,7 @@ def test_a_key_that_was_zeroed_does_not_pass_for_an_erasure(store, url, pages):
     store.conversations.pin("other")
     store.conversations.unpin("other")
     position = store.conversations.erase("other").position
-    erasure = store._inner._engine.transactions.read(lambda s: log.page(s, position - 1, position))
+    erasure = inside.read(store, lambda s: log.page(s, position - 1, position))
     sql(url, "UPDATE secrets SET wrapped = ? WHERE token = 1", bytes(60))
     if pages != "kept":
         sql(url, "DELETE FROM pages WHERE token = 1")
@@ -234,8 +234,7 @@ def test_missing_is_told_from_corrupt_and_the_value_is_named(store, url, clock, 
 def test_a_value_replaced_along_with_its_checksum_fails_its_sha256(store, url):
     output = store.outputs.record("chat", b"true", tool="read")
     ((blob, wrapped),) = sql(url, "SELECT id, wrapped FROM blobs")
-    read = store._inner._engine.transactions.read
-    cipher = read(lambda sql: parts.unwrap(sql, output.ref.sha256, wrapped))
+    cipher = inside.read(store, lambda sql: parts.unwrap(sql, output.ref.sha256, wrapped))
     fake = parts.pack(blob, cipher, 0, b"fake")
     sql(url, "UPDATE parts SET data = ?, checksum = ?", fake.data, fake.checksum)
     (problem,) = store.audit.verify().problems

@@ -9,17 +9,17 @@ import os
 
 import pytest
 
-from ebbstore.infrastructure.blobs import parts
 from tests.bucket.fake_s3 import FakeS3
 from tests.bucket.places import SEALED, FolderPlace, S3Place
 from tests.conftest import require
+from tests.harness.faults import inject, real, set_limit
 from tests.servers import Seaweed
 
 
 @pytest.fixture(autouse=True)
 def note_what_is_sealed(monkeypatch):
     """Lets a test tell objects apart by their content."""
-    pack = parts.pack
+    pack = real("pack part")
 
     def noting(blob, cipher, number, raw):
         part = pack(blob, cipher, number, raw)
@@ -28,7 +28,7 @@ def note_what_is_sealed(monkeypatch):
         return part
 
     SEALED.clear()
-    monkeypatch.setattr(parts, "pack", noting)
+    inject(monkeypatch, "pack part", noting)
 
 
 @pytest.fixture(scope="session")
@@ -92,4 +92,4 @@ def open_store(bucket, open_store):
 @pytest.fixture
 def no_rest(monkeypatch):
     """The pause after a failure runs on real time, which a test's clock cannot move."""
-    monkeypatch.setattr("ebbstore.infrastructure.blobs.bucket.interface.RETRY_SECONDS", 0)
+    set_limit(monkeypatch, "bucket retry", 0)

@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from ebbstore import Attachment
-from ebbstore.infrastructure.blobs.bucket.objects import Objects
+from tests.harness.faults import inject, real
 from tests.support import drain, sql
 
 MIB = 2**20
@@ -93,14 +93,14 @@ def let_leases_lapse(store, clock):
 
 def before_next_put(monkeypatch, action):
     """Run `action` once, when an upload has read the spool and is about to send an object."""
-    put = Objects.put
+    put = real("bucket put")
 
     def late(*args):
-        monkeypatch.setattr(Objects, "put", put)
+        inject(monkeypatch, "bucket put", put)
         action()
         return put(*args)
 
-    monkeypatch.setattr(Objects, "put", late)
+    inject(monkeypatch, "bucket put", late)
 
 
 def plain(data):

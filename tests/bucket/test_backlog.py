@@ -2,9 +2,8 @@
 
 import pytest
 
-from ebbstore.infrastructure.blobs import table as blobs
-from ebbstore.infrastructure.blobs import uploads
-from ebbstore.infrastructure.database.interface import Write
+from tests.harness import inside
+from tests.harness.internals import Write, blobs, uploads
 from tests.postgres.effort import rows_read
 from tests.support import sql
 
@@ -39,8 +38,8 @@ def test_the_work_of_a_step_does_not_grow_with_the_backlog(store, url, clock, da
         "garbage": lambda session: blobs.garbage(session, bucket=True, limit=16),
         "lapsed": lambda session: blobs.take_lapsed(Write(session, clock())),
     }
-    efforts = store._inner._engine.transactions.write(
-        lambda tx: {name: measure(tx.sql, step) for name, step in steps.items()}
+    efforts = inside.write(
+        store, lambda tx: {name: measure(tx.sql, step) for name, step in steps.items()}
     )
     assert efforts["spooled"] >= 16
     assert max(efforts.values()) < BACKLOG / 10, efforts

@@ -27,6 +27,7 @@ from tests.audit.history import chat, head, shown
 from tests.bucket.places import FolderPlace, admit, let_leases_lapse
 from tests.formats.conftest import old_process, running, stopped, values  # noqa: F401
 from tests.formats.scene import describe
+from tests.harness.faults import inject, real
 from tests.postgres.proxy import Proxy
 from tests.runs.support import never, park
 from tests.support import ROOT, drain, is_postgres, noise, python, raw, sql
@@ -283,9 +284,9 @@ def test_a_lost_connection_to_the_target_is_not_taken_for_the_sources(store, oth
 def test_a_commit_that_goes_unanswered_keeps_the_objects(
     store, other, target, open_copy, monkeypatch
 ):
-    from ebbstore.infrastructure.database.postgres.session import Session
+    send = real("postgres query")
 
-    def unanswered(session, query, *params, send=Session.all):
+    def unanswered(session, query, *params):
         rows = send(session, query, *params)
         if query == "COMMIT" and session.writes:
             raise session._lost("no answer")
@@ -293,7 +294,7 @@ def test_a_commit_that_goes_unanswered_keeps_the_objects(
 
     chat(store)
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="not known"):
-        patch.setattr(Session, "all", unanswered)
+        inject(patch, "postgres query", unanswered)
         store.copy(target, values=other.url)
     copy = open_copy(values=other.url)
     assert copy.audit.verify() == store.audit.verify()

@@ -9,6 +9,7 @@ pytestmark = [pytest.mark.sqlite_only, pytest.mark.parametrize("kind", ["s3"])]
 PRELUDE = """
     import asyncio, faulthandler, gc, os, signal, sys
     from ebbstore import AsyncStore, Attachment, StorageError, Store
+    from tests.harness import inside
 
     faulthandler.dump_traceback_later(90, exit=True)
     url, values = sys.argv[1:3]
@@ -59,8 +60,8 @@ def test_a_child_never_frees_the_client_that_it_inherited(url, bucket):
 
     def child():
         global store
-        bucket = weakref.ref(store._inner._engine.bucket)
-        client = weakref.ref(bucket()._store)
+        bucket = weakref.ref(inside.bucket(store))
+        client = weakref.ref(inside.bucket_client(bucket()))
         del store
         gc.collect()
         assert bucket() is None and client() is not None
@@ -69,7 +70,7 @@ def test_a_child_never_frees_the_client_that_it_inherited(url, bucket):
         with Store(url, values=values, scheduler=False) as store:
             assert admit(store, str(n)).state == "queued"
         in_a_child(child)
-        print(store._inner._engine.bucket.get("absent", 0, 1))
+        print(inside.bucket(store).get("absent", 0, 1))
     """
     assert output_of(PRELUDE + program, url, bucket.url).split() == ["None"] * 2
 

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from ebbstore import StorageError, Store, ValueCorrupt, ValueExpired
-from ebbstore.infrastructure.blobs.bucket.objects import Objects
 from tests.bucket.places import MIB, admit, contents
+from tests.harness.faults import inject, real
 from tests.support import drain, noise, sql
 
 DAMAGE = {
@@ -99,14 +99,14 @@ def test_a_backup_needs_neither_the_server_nor_the_bucket(store, bucket, clock, 
 
 def test_a_backup_survives_an_expiry_in_its_middle(store, clock, tmp_path, monkeypatch):
     expiring = store.outputs.record("chat", noise(50_000), tool="t")
-    kept, get = admit(store, b"picture"), Objects.get
+    kept, get = admit(store, b"picture"), real("bucket get")
 
     def late(*args):
         clock.advance(days=7)
         drain(store)
         return get(*args)
 
-    monkeypatch.setattr(Objects, "get", late)
+    inject(monkeypatch, "bucket get", late)
     store.backup(tmp_path / "backup.db")
     with Store(tmp_path / "backup.db", clock=clock, scheduler=False) as copy:
         assert copy.audit.verify().problems == ()

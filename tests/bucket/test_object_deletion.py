@@ -6,8 +6,6 @@ from datetime import timedelta
 import pytest
 
 from ebbstore import Retention, Store, ValueExpired
-from ebbstore.infrastructure.blobs.bucket.interface import BucketDown
-from ebbstore.infrastructure.blobs.bucket.objects import Objects
 from tests.bucket.places import (
     MIB,
     admit,
@@ -16,6 +14,8 @@ from tests.bucket.places import (
     let_leases_lapse,
     spooled_parts,
 )
+from tests.harness.faults import inject, real
+from tests.harness.internals import BucketDown
 from tests.support import drain, noise, sql
 
 
@@ -75,7 +75,7 @@ def test_deletions_that_an_outage_stopped_survive_a_restart(open_store, bucket, 
 def test_a_late_deletion_cannot_hit_a_new_upload_of_equal_content(
     store, bucket, clock, monkeypatch
 ):
-    text, delete, again = noise(50_000), Objects.delete, []
+    text, delete, again = noise(50_000), real("bucket delete"), []
     store.outputs.record("chat", text, tool="t")
     old = bucket.keys()
 
@@ -83,7 +83,7 @@ def test_a_late_deletion_cannot_hit_a_new_upload_of_equal_content(
         again.append(store.outputs.record("chat", text, tool="t"))
         delete(*args)
 
-    monkeypatch.setattr(Objects, "delete", late)
+    inject(monkeypatch, "bucket delete", late)
     clock.advance(days=7)
     store.tick()
     assert len(bucket.keys() - old) == 1
@@ -101,7 +101,7 @@ def test_erasure_during_an_upload_leaves_no_object(store, bucket, monkeypatch):
 def test_an_object_that_lands_after_its_erasure_goes_though_its_uploader_dies(
     store, bucket, clock, monkeypatch
 ):
-    put = Objects.put
+    put = real("bucket put")
     admit(store)
 
     def land_and_die(*args):
@@ -109,7 +109,7 @@ def test_an_object_that_lands_after_its_erasure_goes_though_its_uploader_dies(
         put(*args)
         raise SystemExit
 
-    monkeypatch.setattr(Objects, "put", land_and_die)
+    inject(monkeypatch, "bucket put", land_and_die)
     with pytest.raises(SystemExit):
         admit(store)
     assert len(bucket.keys()) == 1
@@ -118,14 +118,14 @@ def test_an_object_that_lands_after_its_erasure_goes_though_its_uploader_dies(
 
 
 def test_a_read_that_races_with_expiry_says_expired(store, clock, monkeypatch):
-    ref, get = store.outputs.record("chat", noise(50_000), tool="t").ref, Objects.get
+    ref, get = store.outputs.record("chat", noise(50_000), tool="t").ref, real("bucket get")
 
     def late(*args):
         clock.advance(days=7)
         drain(store)
         return get(*args)
 
-    monkeypatch.setattr(Objects, "get", late)
+    inject(monkeypatch, "bucket get", late)
     with pytest.raises(ValueExpired):
         store.values.read(ref)
 
@@ -162,7 +162,7 @@ def test_a_bucket_that_refuses_uploads_still_loses_what_expires(store, bucket, c
         raise BucketDown("The bucket is full.")
 
     store.outputs.record("chat", noise(50_000), tool="t")
-    monkeypatch.setattr(Objects, "put", full)
+    inject(monkeypatch, "bucket put", full)
     assert admit(store).state == "unready"
     clock.advance(days=7)
     store.tick()

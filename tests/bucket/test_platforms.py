@@ -8,8 +8,8 @@ import types
 
 import pytest
 
-from ebbstore.infrastructure import folders as module
 from tests.bucket.places import admit
+from tests.harness.faults import inject
 from tests.support import output_of
 
 F_FULLFSYNC = 51
@@ -27,7 +27,7 @@ def macos(monkeypatch):
             raise OSError(system.errno, os.strerror(system.errno))
         return system.synced.append(stat.S_IFMT(os.fstat(descriptor).st_mode))
 
-    monkeypatch.setattr(module, "sys", system)
+    inject(monkeypatch, "platform", system)
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", F_FULLFSYNC, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", control)
     return system
@@ -52,8 +52,7 @@ def test_only_a_file_system_without_that_flush_is_excused(store, macos, code, st
 def test_the_module_needs_neither_fcntl_nor_fork():
     program = """
         import importlib, os, sys
-        from ebbstore.infrastructure import folders
-        from ebbstore.infrastructure.blobs.bucket import folder, urls
+        from tests.harness.internals import folder, folders, urls
 
         sys.modules["fcntl"] = None
         del os.register_at_fork, os.fork

@@ -3,6 +3,7 @@
 import pytest
 
 from ebbstore import AsyncStore, InvalidInput
+from tests.harness.faults import inject
 
 KEYS = "[default]\naws_access_key_id = dummy\naws_secret_access_key = hunter2\n"
 
@@ -23,7 +24,7 @@ def start(fake_s3, monkeypatch, tmp_path):
             (tmp_path / ".aws" / name).write_text(text)
         AsyncStore(tmp_path / "store.db", values=fake_s3.url)
 
-    monkeypatch.setattr("ebbstore.infrastructure.blobs.bucket.s3._client", want)
+    inject(monkeypatch, "s3 client", want)
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -7,8 +7,8 @@ import re
 import pytest
 import zstandard
 
-from ebbstore.infrastructure.encryption import AESGCM, decrypt, derive
 from tests.bucket.places import admit
+from tests.harness.internals import AESGCM, decrypt, derive
 from tests.support import noise, raw
 
 DIGEST = re.compile("[0-9a-f]{64}")

@@ -4,8 +4,8 @@ import tracemalloc
 
 import pytest
 
-from ebbstore.infrastructure.blobs.bucket.objects import Objects
 from tests.bucket.places import MIB, admit
+from tests.harness.faults import inject, real
 
 
 def test_verify_names_strays_in_the_stores_own_folder(store, bucket):
@@ -20,13 +20,13 @@ def test_verify_names_strays_in_the_stores_own_folder(store, bucket):
 
 
 def test_an_upload_in_flight_and_a_pending_deletion_are_no_strays(store, bucket, monkeypatch):
-    seen, put, delete = [], Objects.put, Objects.delete
+    seen, put, delete = [], real("bucket put"), real("bucket delete")
 
     def verify():
         seen.append((len(bucket.keys()), store.audit.verify().problems))
 
-    monkeypatch.setattr(Objects, "put", lambda *args: (put(*args), verify())[0])
-    monkeypatch.setattr(Objects, "delete", lambda *args: (verify(), delete(*args)))
+    inject(monkeypatch, "bucket put", lambda *args: (put(*args), verify())[0])
+    inject(monkeypatch, "bucket delete", lambda *args: (verify(), delete(*args)))
     admit(store)
     store.conversations.erase("chat")
     assert seen == [(1, ()), (1, ())]
@@ -34,13 +34,13 @@ def test_an_upload_in_flight_and_a_pending_deletion_are_no_strays(store, bucket,
 
 def test_an_object_deleted_during_the_listing_is_no_stray(store, bucket, monkeypatch):
     admit(store)
-    recorded = Objects._recorded
+    recorded = real("bucket recorded")
 
     def late(*args):
         store.conversations.erase("chat")
         return recorded(*args)
 
-    monkeypatch.setattr(Objects, "_recorded", late)
+    inject(monkeypatch, "bucket recorded", late)
     assert store.audit.verify().problems == ()
     assert bucket.keys() == set()
 

@@ -13,10 +13,11 @@ DATA = random.Random(7).randbytes(4 * MIB + 1)  # staged in two transactions, se
 WRITER = """
     import os, random, signal, sys
     from ebbstore import Attachment, Store
+    from tests.harness import inside
 
     url, values, left = sys.argv[1], sys.argv[2], int(sys.argv[3])
     store = Store(url, values=values, scheduler=False)
-    engine = store._inner._engine
+    database, bucket = inside.database(store), inside.bucket(store)
 
     def step():
         global left
@@ -31,10 +32,10 @@ WRITER = """
             return result
         return stepping
 
-    write = engine.database.write
-    engine.database.write = then_step(lambda work: write(then_step(work)))
-    engine.database.write_beside = then_step(engine.database.write_beside)
-    engine.bucket.put = then_step(engine.bucket.put)
+    write = database.write
+    database.write = then_step(lambda work: write(then_step(work)))
+    database.write_beside = then_step(database.write_beside)
+    bucket.put = then_step(bucket.put)
     data = random.Random(7).randbytes(4 * 2**20 + 1)
     store.submissions.admit(sys.argv[3], "look", attachments=[Attachment(data)])
 """

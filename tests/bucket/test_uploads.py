@@ -9,7 +9,6 @@ from datetime import timedelta
 import pytest
 
 from ebbstore import Attachment, StorageError, Worker
-from ebbstore.infrastructure.blobs.bucket.folder import Folder
 from tests.bucket.places import (
     MIB,
     admit,
@@ -19,6 +18,7 @@ from tests.bucket.places import (
     plain,
     spooled_parts,
 )
+from tests.harness.faults import inject, real
 from tests.servers import eventually
 from tests.support import drain, noise
 
@@ -150,13 +150,13 @@ def test_reconcile_uploads_in_constant_memory(store, bucket):
 
 @pytest.mark.sqlite_only
 def test_an_upload_that_reads_back_wrong_is_not_shed(store, bucket, clock, monkeypatch):
-    put = Folder.put
+    put = real("folder put")
 
     def garble(self, key, data):
         put(self, key, data[::-1] if plain(data) == b"picture" else data)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Folder, "put", garble)
+        inject(patch, "folder put", garble)
         submission = admit(store, b"picture")
     assert submission.state == "unready"
     assert store.submissions.reconcile().readied == 1
@@ -178,19 +178,19 @@ def test_two_uploaders_of_one_value_leave_one_object(open_store, bucket, clock, 
 
 @pytest.mark.sqlite_only
 def test_an_uploader_that_outlasts_its_lease_sheds_nothing(store, bucket, clock, monkeypatch):
-    data, put = os.urandom(4 * MIB + 1), Folder.put
+    data, put = os.urandom(4 * MIB + 1), real("folder put")
 
     def stall(self, key, piece):
         if key.endswith(".1"):
-            monkeypatch.setattr(Folder, "put", put)
+            inject(monkeypatch, "folder put", put)
             with monkeypatch.context() as patch:  # a tick that deletes, and uploads nothing
-                patch.setattr("ebbstore.infrastructure.blobs.uploads.spooled", lambda *_: [])
+                inject(patch, "list spooled", lambda *_: [])
                 clock.advance(minutes=16)
                 store.tick()
             assert bucket.keys() == set()
         put(self, key, piece)
 
-    monkeypatch.setattr(Folder, "put", stall)
+    inject(monkeypatch, "folder put", stall)
     submission = admit(store, data)
     assert submission.state == "unready"
     let_leases_lapse(store, clock)
@@ -307,7 +307,7 @@ def test_a_repeat_under_a_key_reads_nothing_from_the_bucket(store, monkeypatch):
         return store.submissions.admit("chat", "look", attachments=[Attachment(b"p")], key="k")
 
     first = send()
-    monkeypatch.setattr(Folder, "get", lambda *_: pytest.fail("It read the bucket."))
+    inject(monkeypatch, "folder get", lambda *_: pytest.fail("It read the bucket."))
     assert send() == first
 
 

@@ -16,10 +16,11 @@ ERASER = """
     import os, signal, sys
     from botocore.client import BaseClient
     from ebbstore import Store
+    from tests.harness import inside
 
     url, values, left = sys.argv[1], sys.argv[2], int(sys.argv[3])
     store = Store(url, values=values, scheduler=False)
-    engine = store._inner._engine
+    transactions, bucket = inside.transactions(store), inside.bucket(store)
 
     def then_step(call):
         def stepping(*args):
@@ -30,8 +31,8 @@ ERASER = """
             return result
         return stepping
 
-    engine.transactions.write = then_step(engine.transactions.write)
-    engine.bucket.delete = then_step(engine.bucket.delete)
+    transactions.write = then_step(transactions.write)
+    bucket.delete = then_step(bucket.delete)
     BaseClient._make_api_call = then_step(BaseClient._make_api_call)
     store.conversations.erase(sys.argv[3])
 """

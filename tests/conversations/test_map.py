@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from ebbstore import NotFound, Store
-from ebbstore.infrastructure import caches
+from tests.harness.faults import set_limit
 from tests.support import noise
 
 BIG = noise(50_000)
@@ -160,7 +160,7 @@ def test_a_restored_database_shows(store, url, read, tmp_path, grown):
 
 @pytest.mark.sqlite_only
 def test_the_cache_is_bounded_and_keeps_the_start_of_a_long_history(open_store, monkeypatch):
-    monkeypatch.setattr(caches, "HISTORIES_BYTES", 5 * (len(BIG) + 2048) // 2)
+    set_limit(monkeypatch, "history cache bytes", 5 * (len(BIG) + 2048) // 2)
     store = open_store()
     for name in ("a", "b", "c", "large", "large"):
         store.messages.append(name, "user", BIG)

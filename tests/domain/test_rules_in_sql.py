@@ -5,17 +5,12 @@ from itertools import product
 
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.retention import ChunkLifetime, ValueLifetime
-from ebbstore.infrastructure.commit.repository import Repository
-from ebbstore.projections import stream_retention, streams, value_retention
-from ebbstore.projections.view import micros
+from tests.harness import inside
+from tests.harness.internals import Repository, micros, stream_retention, streams, value_retention
 from tests.support import START, sql
 
 TIMES = [START + timedelta(microseconds=n) for n in (-1, 0, 1)]
 FLAGS = (False, True)
-
-
-def read(store, work):
-    return store._inner._engine.transactions.read(work)
 
 
 def test_which_values_have_expired(store, url):
@@ -27,7 +22,7 @@ def test_which_values_have_expired(store, url):
     over = {position for position, case in enumerate(cases) if case.is_over(START)}
     query = f"SELECT position FROM value_retention WHERE {value_retention.IS_EXPIRED}"
     assert {position for (position,) in sql(url, query, micros(START))} == over
-    due = read(store, lambda sql: value_retention.due(sql, START, 100))
+    due = inside.read(store, lambda sql: value_retention.due(sql, START, 100))
     assert set(due) == {position for position in over if not cases[position].expired} != set()
 
 
@@ -39,7 +34,7 @@ def test_which_chunks_have_expired(store, url):
     over = {str(position) for position, case in enumerate(cases) if case.is_over(START)}
     query = f"SELECT id FROM stream_retention WHERE {stream_retention._EXPIRED}"
     assert {id for (id,) in sql(url, query, micros(START))} == over != set()
-    assert over <= set(read(store, lambda sql: stream_retention.due(sql, START, 100)))
+    assert over <= set(inside.read(store, lambda sql: stream_retention.due(sql, START, 100)))
 
 
 def test_which_conversations_are_idle(store, clock):
@@ -54,7 +49,7 @@ def test_which_conversations_are_idle(store, clock):
         conversation: Conversation = Repository(sql).conversation(name)
         return conversation.is_idle(START, streams.any_live(sql, conversation.token))
 
-    idle = read(store, lambda sql: [str(n) for n in range(12) if is_idle(sql, str(n))])
+    idle = inside.read(store, lambda sql: [str(n) for n in range(12) if is_idle(sql, str(n))])
     assert [each.id for each in store.conversations.list(idle_since=START)] == idle == ["0", "4"]
 
 

@@ -9,11 +9,11 @@ import pytest
 import xxhash
 
 from ebbstore import AsyncStore, Attachment, InvalidInput, Store, WrongKey
-from ebbstore.infrastructure.encryption import AESGCM, decrypt, derive
 from tests.audit.history import chat, shown
 from tests.erasure.crowd import run_and_fail
 from tests.erasure.keys import files_of, left
 from tests.erasure.search import Secrets, contents
+from tests.harness.internals import AESGCM, decrypt, derive
 from tests.support import ROOT, drain, is_postgres, sql
 
 KEY, OTHER = os.urandom(32), os.urandom(32)

@@ -9,6 +9,7 @@ import pytest
 from ebbstore import Erased, InvalidInput, ReadOnly, StorageError, WrongKey
 from tests.audit.history import chat, shown
 from tests.erasure.keys import left
+from tests.harness import inside
 from tests.support import noise, python, sql
 
 OLD, NEW = os.urandom(32), os.urandom(32)
@@ -58,12 +59,12 @@ def test_after_a_kill_exactly_one_key_opens_all_of_it(open_store, url, when):
     code = """
         import os, signal, sys
         from ebbstore import Store
-        from ebbstore.application.retention.erasure import Erasure
+        from tests.harness.faults import FOR_GOOD, inject
         url, old, new, when = sys.argv[1:]
         def die(*_, **__):
             os.kill(os.getpid(), signal.SIGKILL)
         store = Store(url, key=bytes.fromhex(old), scheduler=False)
-        Erasure.scrub_files = die
+        inject(FOR_GOOD, "scrub files", die)
         store.rekey(bytes.fromhex(new), progress=die if when == "halfway" else print)
     """
     with python(code, url, OLD.hex(), NEW.hex(), when) as process:
@@ -125,11 +126,11 @@ def test_it_is_refused_in_a_batch_and_on_a_read_only_store(store, open_store):
 @pytest.mark.sqlite_only
 def test_an_earlier_scrub_does_not_finish_a_later_rekey(open_store, url, monkeypatch):
     first = open_store()
-    database, scrub = first._inner._engine.database, first._inner._engine.database.scrub
+    database, scrub = inside.database(first), inside.database(first).scrub
 
     def rekey_and_die(wait):
         scrub(wait=wait)
-        second._inner._engine.erasure.scrub_files = lambda wait: ("It stopped.",)
+        inside.replace_scrub(second, lambda wait: ("It stopped.",))
         with pytest.raises(StorageError, match="The key was changed"):
             second.rekey(NEW)
 

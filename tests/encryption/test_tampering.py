@@ -6,11 +6,10 @@ import struct
 import pytest
 
 from ebbstore import StoreCorrupt, ValueCorrupt
-from ebbstore.infrastructure.blobs import parts
-from ebbstore.infrastructure.database import keyring
-from ebbstore.infrastructure.eventlog import pages
 from tests.audit.forging import events_of
 from tests.erasure.keys import key_of
+from tests.harness import inside
+from tests.harness.internals import keyring, pages, parts
 from tests.support import noise, sql
 
 KEY = os.urandom(32)
@@ -78,7 +77,7 @@ def test_a_stream_whose_key_is_damaged_stops_no_other(store, url):
     sql(url, "UPDATE secrets SET wrapped = ? WHERE token = 1", os.urandom(60))
     damaged.append("lost")
     sound.append(" more")
-    store._inner._engine.buffer._flush()
+    inside.flush_chunks(store)
     with pytest.raises(StoreCorrupt):
         damaged.flush()
     assert store.values.read(sound.complete().message) == "no more"

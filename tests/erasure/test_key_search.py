@@ -8,11 +8,10 @@ import subprocess
 import pytest
 
 from ebbstore import Erased, Store, StoreCorrupt
-from ebbstore.infrastructure.database.postgres.database import PostgresDatabase
-from ebbstore.infrastructure.database.sqlite.database import SqliteDatabase
 from tests.erasure.crowd import RETENTION, Crowd
 from tests.erasure.keys import files_of, key_of, left
 from tests.erasure.search import Secrets
+from tests.harness.faults import inject
 from tests.support import drain, noise, python, sql
 
 
@@ -73,8 +72,8 @@ def test_no_key_remains_of_conversations_erased_among_thousands(open_store, cloc
 
 def test_the_search_finds_the_key_if_the_files_are_not_scrubbed(store, url, monkeypatch):
     key = key_of(store, url, name := say(store))
-    for database in (SqliteDatabase, PostgresDatabase):
-        monkeypatch.setattr(database, "scrub", lambda self, wait: None)
+    for scrub in ("sqlite scrub", "postgres scrub"):
+        inject(monkeypatch, scrub, lambda self, wait: None)
     store.conversations.erase(name)
     assert (key,) not in sql(url, "SELECT wrapped FROM secrets")
     assert left(url, key) == 1

@@ -6,8 +6,7 @@ from datetime import timedelta
 import pytest
 
 from ebbstore import AsyncStore, StorageError
-from ebbstore.infrastructure.commit.writer import Writer
-from ebbstore.infrastructure.database.watcher import Watcher
+from tests.harness.faults import inject, set_limit
 from tests.servers import eventually
 from tests.support import noise
 
@@ -26,7 +25,7 @@ def die(*_):
 async def test_a_fault_in_the_writer_fails_the_write_and_the_next_goes_through(url, monkeypatch):
     async with AsyncStore(url) as store:
         with monkeypatch.context() as broken:
-            broken.setattr(Writer, "_commit", die)
+            inject(broken, "commit", die)
             with pytest.raises(StorageError, match="Fatal"):
                 await store.messages.append("chat", "user", "lost")
         await store.messages.append("chat", "user", "kept")
@@ -34,7 +33,7 @@ async def test_a_fault_in_the_writer_fails_the_write_and_the_next_goes_through(u
 
 
 def test_a_waiter_gets_its_answer_although_the_watcher_fails(store, monkeypatch):
-    monkeypatch.setattr(Watcher, "_look", die)
+    inject(monkeypatch, "watcher look", die)
     writer = store.streams.start("chat")
     follower = store.streams.follow(writer.id)
     writer.append("text")
@@ -42,7 +41,7 @@ def test_a_waiter_gets_its_answer_although_the_watcher_fails(store, monkeypatch)
 
 
 def test_the_scheduler_outlives_a_clock_that_raises_anything(open_store, clock, monkeypatch):
-    monkeypatch.setattr("ebbstore.infrastructure.threads.scheduler._RETRY", timedelta(0))
+    set_limit(monkeypatch, "scheduler retry", timedelta(0))
     failed = threading.Event()
 
     def failing_once():

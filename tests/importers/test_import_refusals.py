@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 import pytest
 
 from ebbstore import InvalidInput
-from ebbstore.importers import import_file, json_records
+from ebbstore.importers import import_file
+from tests.harness.faults import set_limit
 from tests.importers.samples import (
     CHAT,
     CLAUDE,
@@ -98,7 +99,7 @@ def test_a_result_under_output_and_a_time_in_milliseconds_are_read(store, tmp_pa
 
 @pytest.mark.parametrize("read_bytes", [7, 4096])
 def test_a_line_torn_at_any_byte_is_skipped_and_reported(store, tmp_path, monkeypatch, read_bytes):
-    monkeypatch.setattr(json_records, "_READ_BYTES", read_bytes)
+    set_limit(monkeypatch, "import read bytes", read_bytes)
     line = lines([said([{"é🙂": [12, {"a": None}]}])]).encode().strip()
     good = lines([HI]).encode()
     halves = [half for cut in range(1, len(line)) for half in (line[:cut], line[cut:])]

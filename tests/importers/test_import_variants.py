@@ -5,7 +5,8 @@ import json
 import pytest
 
 from ebbstore import EbbstoreError, InvalidInput
-from ebbstore.importers import import_file, json_records
+from ebbstore.importers import import_file
+from tests.harness.faults import set_limit
 from tests.importers.samples import CHAT, CLAUDE, contents, entries, lines, said, save
 from tests.support import TRANSCRIPTS
 
@@ -58,7 +59,7 @@ def test_where_a_read_ends_changes_nothing(store, tmp_path, monkeypatch, variant
     import_file(store, save(tmp_path, records))
     path = save(tmp_path, VARIANTS[variant](records))
     for size in range(1, 110):
-        monkeypatch.setattr(json_records, "_READ_BYTES", size)
+        set_limit(monkeypatch, "import read bytes", size)
         assert import_file(store, path).already == 6
 
 

@@ -17,9 +17,9 @@ from pydantic import BaseModel
 
 from ebbstore import Conflict, Erased, InvalidInput, LimitExceeded, NotFound, Pinned, Store
 from ebbstore.cli import main
-from ebbstore.integrations import journal
-from ebbstore.integrations.langgraph import EbbSaver, early
+from ebbstore.integrations.langgraph import EbbSaver
 from ebbstore.toolkit import thread_of
+from tests.harness.faults import set_limit
 from tests.integrations.graphs import Cipher, agent, ask, state_type, thread
 from tests.support import drain, noise
 
@@ -93,7 +93,7 @@ async def test_writes_that_overtake_earlier_steps_are_stored_after_them(
     store, monkeypatch, delta, room
 ):
     if not room:
-        monkeypatch.setattr(early, "_HELD", 0)
+        set_limit(monkeypatch, "held early writes", 0)
     graph = agent(Overtaken(store), str, delta)
     state = await graph.ainvoke({"messages": [HumanMessage("Read on.")]}, thread())
     assert agent(EbbSaver(store), None, delta).get_state(thread()).values == state
@@ -130,7 +130,7 @@ async def test_an_early_write_that_is_refused_does_not_take_the_others_with_it(s
 
 
 def test_a_thread_that_leaves_the_cache_in_mid_run_is_not_stored_again(store, monkeypatch):
-    monkeypatch.setattr(journal, "_CACHED_THREADS", 1)
+    set_limit(monkeypatch, "cached threads", 1)
     saver = EbbSaver(store)
     graph = agent(saver, lambda turn: f"{saver.get_tuple(thread('other'))} {turn}")
     for _ in range(3):
@@ -308,7 +308,7 @@ def test_a_run_that_outlives_its_thread_leaves_the_next_alone(
         saver.delete_thread(id)
         put(saver, id, fresh=True)
         if not in_cache:
-            monkeypatch.setattr(journal, "_CACHED_THREADS", 1)
+            set_limit(monkeypatch, "cached threads", 1)
             saver.get_tuple(thread("other"))
         return answer(state)
 

@@ -13,12 +13,12 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from ebbstore import AsyncStore
-from ebbstore.application.runtime import AsyncRuntime
+from tests.harness.faults import FOR_GOOD, inject, real
 from tests.integrations.turns import check_whole_and_once, finish, history, ops_agent
 
 
 async def run(folder, kill_at=None):
-    points, write = itertools.count(1), AsyncRuntime.write
+    points, write = itertools.count(1), real("async write")
 
     def point():
         if next(points) == kill_at:
@@ -39,7 +39,7 @@ async def run(folder, kill_at=None):
         id = (await store.submissions.admit("chat", "go", key="once")).id
         await store.submissions.reconcile()
         if kill_at:
-            AsyncRuntime.write = write_and_die
+            inject(FOR_GOOD, "async write", write_and_die)
         await finish(store, id, ops_agent(happen))
         await check_whole_and_once(store, id)
         return await history(store)

@@ -10,14 +10,15 @@ from ebbstore.domain.entry import Header
 from ebbstore.domain.event import EVENT_TYPES
 from ebbstore.domain.message import Message, MessageAppended
 from ebbstore.domain.refs import Measure
-from ebbstore.infrastructure import new_id
-from ebbstore.infrastructure.eventlog.recorder import EbbApplication
+from tests.harness import inside
+from tests.harness.faults import inject, real
+from tests.harness.internals import new_id
 from tests.support import drain, noise, output_of, sql
 
 
 @pytest.fixture
 def application(store):
-    return store._inner._engine.transactions.application
+    return inside.application(store)
 
 
 def test_the_repository_replays_a_message_and_an_expired_output(store, application, clock):
@@ -187,13 +188,13 @@ def with_old_field(create):
 
 
 def test_each_write_is_a_save_and_each_load_goes_through_the_repository(store, monkeypatch):
-    saved, loaded, save, get = [], [], EbbApplication.save, Repository.get
+    saved, loaded, save, get = [], [], real("save"), Repository.get
 
     def saving(application, *aggregates, **options):
         saved.extend(event for each in aggregates for event in each.pending_events)
         return save(application, *aggregates, **options)
 
-    monkeypatch.setattr(EbbApplication, "save", saving)
+    inject(monkeypatch, "save", saving)
     monkeypatch.setattr(Repository, "get", lambda *a: loaded.append(a[1]) or get(*a))
     store.submissions.admit("chat", "go")
     attempt = store.submissions.claim("worker")

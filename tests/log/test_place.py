@@ -3,12 +3,13 @@
 import os
 import shutil
 import socket
+from pathlib import Path
 
 import pytest
 
 from ebbstore import Store
-from ebbstore.infrastructure.database.sqlite import files as sqlite_place
-from ebbstore.infrastructure.database.sqlite.database import SqliteDatabase
+from tests.harness.faults import inject, real
+from tests.harness.internals import SqliteDatabase
 from tests.support import output_of
 
 
@@ -32,7 +33,7 @@ def equal_numbers(monkeypatch):
         mode, _, *rest = real(*args, **options)
         return os.stat_result((mode, 7, *rest))
 
-    monkeypatch.setattr(type(sqlite_place.Path()), "stat", stat)
+    monkeypatch.setattr(type(Path()), "stat", stat)
 
 
 def test_the_place_outlasts_writes_compaction_and_the_process(path):
@@ -46,7 +47,7 @@ def test_the_place_outlasts_writes_compaction_and_the_process(path):
 
 
 def test_the_place_is_the_same_under_another_path_and_host_name(path, tmp_path, monkeypatch):
-    if sqlite_place._birth(path) is None:
+    if real("file's birth")(path) is None:
         pytest.skip("needs a file system that records when a file was made")
     before = place(path)
     monkeypatch.setattr(socket, "gethostname", lambda: "a container")
@@ -58,7 +59,7 @@ def test_a_copy_of_the_folder_is_another_place(path, tmp_path):
 
 
 def test_a_copy_with_the_same_path_and_numbers_is_another_place(path, tmp_path, equal_numbers):
-    if sqlite_place._birth(path) is None:
+    if real("file's birth")(path) is None:
         pytest.skip("needs a file system that records when a file was made")
     before = place(path)
     Store(path).close()
@@ -67,7 +68,7 @@ def test_a_copy_with_the_same_path_and_numbers_is_another_place(path, tmp_path, 
 
 
 def test_without_a_time_of_birth_another_host_is_another_place(path, monkeypatch):
-    monkeypatch.setattr(sqlite_place, "_birth", lambda path: None)
+    inject(monkeypatch, "file's birth", lambda path: None)
     before = place(path)
     monkeypatch.setattr(socket, "gethostname", lambda: "staging")
     assert place(path) != before

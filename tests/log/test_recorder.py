@@ -3,7 +3,8 @@
 import pytest
 from eventsourcing.tests import persistence
 
-from ebbstore.infrastructure import new_id
+from tests.harness import inside
+from tests.harness.internals import new_id
 
 
 class RecorderContract(persistence.ApplicationRecorderTestCase):
@@ -14,7 +15,7 @@ class RecorderContract(persistence.ApplicationRecorderTestCase):
         self.store = store
 
     def create_recorder(self):
-        return self.store._inner._engine.transactions.application.recorder
+        return inside.application(self.store).recorder
 
     def new_originator_id(self):
         return new_id()

@@ -9,8 +9,8 @@ import pytest
 from ebbstore import StreamBroken, StreamExpired, ValueExpired, Wait
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.submission import lane
-from ebbstore.infrastructure.commit.repository import Repository
-from ebbstore.infrastructure.eventlog import log
+from tests.harness import inside
+from tests.harness.internals import Repository, log
 
 
 def compare(store, model):
@@ -56,7 +56,7 @@ def compare_snapshots(store, model, names):
                 replayed.apply(row.decode())
             assert viewed == replayed
 
-    store._inner._engine.transactions.read(check)
+    inside.read(store, check)
 
 
 def _timeline(store, model, conversation):

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from ebbstore import StorageError
+from tests.harness.faults import set_limit
 from tests.servers import eventually
 from tests.support import sql
 
@@ -90,7 +91,7 @@ def test_a_doubt_that_cannot_be_settled_is_reported_as_one(remote, store, proxy,
 
     proxy.at_commit(commit_and_vanish)
     with monkeypatch.context() as patch:
-        patch.setattr("ebbstore.infrastructure.database.postgres.database.RECONNECT_SECONDS", 0.1)
+        set_limit(patch, "postgres reconnect", 0.1)
         with pytest.raises(StorageError, match="not known whether"):
             remote.messages.append("chat", "user", "hello", key="k")
     proxy.refusing = False

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
+from tests.harness import inside
+from tests.harness.faults import set_limit
 from tests.servers import PgBouncer, eventually
 from tests.support import sql
 
@@ -18,12 +20,12 @@ WAITING = "SELECT query_start FROM pg_stat_activity WHERE wait_event_type = 'Loc
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr("ebbstore.infrastructure.database.postgres.session.LOCK_WAIT", 0.05)
+    set_limit(monkeypatch, "postgres lock wait", 0.05)
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("ebbstore.infrastructure.database.postgres.locks._FROZEN_AFTER", 0.5)
+    set_limit(monkeypatch, "postgres frozen after", 0.5)
 
 
 @pytest.fixture
@@ -95,7 +97,7 @@ def test_the_server_alone_ends_a_writer_frozen_after_sending_early(
     store, frozen = open_store(), threading.Event()
     for n in range(40):
         store.messages.append("old", "user", f"message {n}")
-    monkeypatch.setattr("ebbstore.infrastructure.database.postgres.session.IDLE_LIMIT", 1)
+    set_limit(monkeypatch, "postgres idle limit", 1)
     late = threads.submit(
         open_store().audit.rebuild, progress=lambda *_: (frozen.set(), thaw.wait())
     )
@@ -116,7 +118,7 @@ def test_a_reader_that_takes_no_answer_is_ended_for_a_rebuild(
         return len(session.all("SELECT repeat('x', 1000000) FROM generate_series(1, 50)"))
 
     stalled = []
-    late = threads.submit(remote._inner._engine.transactions.read, read_much)
+    late = threads.submit(inside.read, remote, read_much)
     eventually(lambda: sql(url, "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'ClientWrite'"))
     threads.submit(store.audit.rebuild).result(30)
     proxy.reading.set()

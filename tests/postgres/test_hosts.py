@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from ebbstore import NotFound, Store, UnsupportedFormat
+from tests.harness.faults import inject, set_limit
 from tests.support import START, python, sql
 
 pytestmark = pytest.mark.postgres_only
@@ -98,8 +99,8 @@ def test_leases_go_by_the_servers_clock_and_not_the_hosts(open_store, url, monke
         def now(cls, tz=None):
             return datetime.now(tz) + timedelta(days=1)
 
-    for module in ("postgres.database", "seam"):
-        monkeypatch.setattr(f"ebbstore.infrastructure.database.{module}.datetime", Ahead)
+    for step in ("host's clock", "postgres host's clock"):
+        inject(monkeypatch, step, Ahead)
     store, lease = open_store(clock=None), timedelta(minutes=10)
     store.submissions.admit("chat", "work")
     [(before,)] = sql(url, "SELECT clock_timestamp()")
@@ -115,8 +116,8 @@ def test_a_host_that_only_reads_follows_the_servers_clock(open_store, monkeypatc
     store.submissions.claim("w", lease=timedelta(minutes=10))
     reader = open_store(clock=None, read_only=True)
     later = "SELECT (extract(epoch FROM now() + interval '1 hour') * 1000000)::bigint"
-    monkeypatch.setattr("ebbstore.infrastructure.database.postgres.database._CLOCK", later)
-    monkeypatch.setattr("ebbstore.infrastructure.database.postgres.database._CLOCK_LIFE", 0)
+    inject(monkeypatch, "postgres clock query", later)
+    set_limit(monkeypatch, "postgres clock life", 0)
     reader.submissions.running()
     assert len(reader.submissions.expired()) == 1
 

@@ -7,6 +7,7 @@ import pytest
 
 from ebbstore import StorageError, Store
 from tests.erasure.keys import key_of, left
+from tests.harness.faults import set_limit
 from tests.servers import Postgres, eventually
 from tests.support import raw, sql
 
@@ -23,13 +24,13 @@ jobs = pytest.mark.parametrize(
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("ebbstore.infrastructure.database.postgres.compact.OLDER_WAIT", 0.2)
-    monkeypatch.setattr("ebbstore.infrastructure.database.postgres.locks.READER_WAIT", 0.2)
+    set_limit(monkeypatch, "postgres older wait", 0.2)
+    set_limit(monkeypatch, "postgres reader wait", 0.2)
 
 
 @pytest.fixture(autouse=True)
 def erase_waits_less(monkeypatch):
-    monkeypatch.setattr("ebbstore.infrastructure.database.postgres.database._SCRUB_SECONDS", 0.5)
+    set_limit(monkeypatch, "postgres scrub wait", 0.5)
 
 
 @contextlib.contextmanager
@@ -86,7 +87,7 @@ def test_a_job_gives_up_on_an_idle_reader_and_names_it(store, url, job, impatien
 def test_compact_fails_while_an_older_transaction_keeps_erased_rows(store, url, older, monkeypatch):
     trace = fingerprint(store, url)
     with transaction(url, *OLDER[older]) as pid, monkeypatch.context() as patch:
-        patch.setattr("ebbstore.infrastructure.database.postgres.compact.OLDER_WAIT", 0.2)
+        set_limit(patch, "postgres older wait", 0.2)
         store.conversations.erase("chat")
         with pytest.raises(StorageError, match=rf"older transaction \(server process .*{pid}"):
             store.compact()

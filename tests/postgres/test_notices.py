@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ebbstore import WaitTimeout, Worker
+from tests.harness.faults import set_limit
 from tests.servers import PgBouncer, eventually
 from tests.support import sql
 
@@ -27,7 +28,7 @@ def listeners(url):
 
 
 def test_a_notice_alone_wakes_a_worker(remote, store, listeners, monkeypatch):
-    monkeypatch.setattr("ebbstore.infrastructure.database.watcher._UNPROMPTED", 3600)
+    set_limit(monkeypatch, "watcher unprompted", 3600)
     done = threading.Semaphore(0)
     with Worker(remote, lambda attempt: done.release(), concurrency=2):
         eventually(listeners)

@@ -7,6 +7,7 @@ from urllib.parse import quote
 import pytest
 
 from ebbstore import AsyncStore, EbbstoreError, InvalidInput, StorageError, Store
+from tests.harness.faults import set_limit
 from tests.support import sql
 
 pytestmark = pytest.mark.postgres_only
@@ -49,7 +50,7 @@ def test_a_url_that_fails_does_not_repeat_its_password(postgres, caplog, form, e
 
 
 def test_an_open_store_does_not_repeat_its_password(postgres, proxy, remote, caplog, monkeypatch):
-    monkeypatch.setattr("ebbstore.infrastructure.database.postgres.database.RECONNECT_SECONDS", 0.1)
+    set_limit(monkeypatch, "postgres reconnect", 0.1)
     text = repr(remote) + repr(AsyncStore(proxy.url)) + repr(remote.stats())
     proxy.refusing = True
     proxy.cut_all()

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from ebbstore import Store
+from tests.harness import inside
 from tests.servers import Postgres
 from tests.support import sql
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.postgres_only
 
 def place(url, **options):
     with Store(url, scheduler=False, **options) as store:
-        return store._inner._engine.database.place()
+        return inside.database(store).place()
 
 
 def run(server, program, *args, **options):

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from ebbstore import Attachment
+from tests.harness import inside
 from tests.postgres.effort import rows_read
 from tests.support import drain, noise, sql
 
@@ -63,7 +64,7 @@ def test_no_transaction_walks_a_table(store, clock, url, monkeypatch, planned):
             url, "SELECT tablename FROM pg_tables WHERE schemaname = current_schema"
         ):
             sql(url, f"ANALYZE {table}")
-    database, efforts = store._inner._engine.database, []
+    database, efforts = inside.database(store), []
 
     def measured(transact):
         def run(work):

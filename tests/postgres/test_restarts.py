@@ -7,6 +7,7 @@ from itertools import count, islice
 import pytest
 
 from ebbstore import StorageError, Store
+from tests.harness.faults import set_limit
 from tests.servers import eventually
 
 
@@ -48,9 +49,7 @@ def test_a_long_outage_is_an_error_that_names_its_cause_and_passes(own_server, m
         own_server.stop()
         try:
             with monkeypatch.context() as patch:
-                patch.setattr(
-                    "ebbstore.infrastructure.database.postgres.database.RECONNECT_SECONDS", 0.1
-                )
+                set_limit(patch, "postgres reconnect", 0.1)
                 with pytest.raises(StorageError, match="Connection refused"):
                     store.messages.append("chat", "user", "lost")
         finally:

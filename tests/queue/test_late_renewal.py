@@ -1,9 +1,12 @@
+from tests.harness import inside
+
+
 def test_a_renewal_that_reports_late_does_not_hide_an_abort(store, clock):
     id = store.submissions.admit("chat", "go").id
     attempt = store.submissions.claim("worker")
     # The heartbeat's two steps, with the handler's own renewal between them.
-    inner = attempt._inner._execution
-    earlier = store._inner._engine.transactions.write(inner.renewal)
+    inner = inside.execution(attempt)
+    earlier = inside.write(store, inner.renewal)
     store.submissions.abort(id)
     clock.advance(seconds=1)
     attempt.renew()

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from ebbstore import LeaseLost, ReconcileReport
-from ebbstore.projections import listings
+from tests.harness.faults import inject, real
 from tests.plans import Probe
 from tests.queue.steps import admit, damage_events, emit, ids, lapse, states, texts, together
 from tests.support import sql
@@ -48,7 +48,7 @@ def test_of_recoverers_that_see_one_dead_attempt_only_one_gets_the_work(open_sto
 
 def test_a_recoverer_with_a_stale_list_spares_an_attempt_that_renewed(store, clock, monkeypatch):
     (id,) = admit(store, "chat")
-    attempt, listed, positions = store.submissions.claim("worker"), [], listings.positions
+    attempt, listed, positions = store.submissions.claim("worker"), [], real("list positions")
 
     def list_then_renew(*args, **options):
         if page := positions(*args, **options):
@@ -56,7 +56,7 @@ def test_a_recoverer_with_a_stale_list_spares_an_attempt_that_renewed(store, clo
             attempt.renew()
         return page
 
-    monkeypatch.setattr(listings, "positions", list_then_renew)
+    inject(monkeypatch, "list positions", list_then_renew)
     assert lapse(store, clock) == ReconcileReport()
     assert len(listed) == 1
     attempt.complete()

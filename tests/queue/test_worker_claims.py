@@ -7,22 +7,22 @@ from queue import SimpleQueue
 import pytest
 
 from ebbstore import AsyncStore, Store, StoreCorrupt, Worker
-from ebbstore.application.queue import submissions
+from tests.harness import inside
+from tests.harness.faults import inject, real
 from tests.queue.steps import PATIENCE, admit
 
 
 @pytest.fixture
 def commits(store, monkeypatch):
     """The topics of each commit's events."""
-    transactions, found = store._inner._engine.transactions, []
-    last = [store.stats().events]
+    found, last = [], [store.stats().events]
 
-    def noting(deadline, freed):
+    def noting():
         entries = list(store.audit.replay(after=last[0]))
         last[0] += len(entries)
         found.append([entry.topic.rpartition(".")[2] for entry in entries])
 
-    monkeypatch.setattr(transactions, "notice", noting)
+    inside.after_each_commit(monkeypatch, store, noting)
     return found
 
 
@@ -52,7 +52,7 @@ def test_a_claim_that_fails_does_not_take_the_outcome_with_it(store, monkeypatch
         raise StoreCorrupt("The queue is damaged.")
 
     (id,) = admit(store, "chat")
-    with Worker(store, lambda attempt: monkeypatch.setattr(submissions, "claim", damaged)):
+    with Worker(store, lambda attempt: inject(monkeypatch, "claim", damaged)):
         assert store.submissions.wait(id, 30).state == "completed"
 
 
@@ -63,13 +63,14 @@ def waiting(store):
 def test_ctrl_c_ends_the_claims_that_go_with_outcomes(store, monkeypatch):
     admit(store, *"abc")
     worker = Worker(store, lambda attempt: draining.wait(PATIENCE))
-    draining, wait = threading.Event(), worker._runtime.wait
+    runtime = inside.runtime(worker)
+    draining, wait = threading.Event(), runtime.wait
 
     async def interrupted(*args):
-        monkeypatch.setattr(worker._runtime, "wait", lambda *args: draining.set() or wait(*args))
+        monkeypatch.setattr(runtime, "wait", lambda *args: draining.set() or wait(*args))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(worker._runtime, "wait", interrupted)
+    monkeypatch.setattr(runtime, "wait", interrupted)
     with pytest.raises(KeyboardInterrupt):
         worker.run()
     assert waiting(store) == [("completed", 1), ("queued", 0), ("queued", 0)]
@@ -87,7 +88,7 @@ def test_an_exit_ends_them_too_although_it_waits_for_no_handler(store, monkeypat
         raise SystemExit
 
     worker = Worker(store, handler)
-    monkeypatch.setattr(worker._runtime, "wait", exiting)
+    monkeypatch.setattr(inside.runtime(worker), "wait", exiting)
     with pytest.raises(SystemExit):
         worker.run()
     exited.set()
@@ -112,15 +113,15 @@ def test_claims_that_get_no_thread_spend_no_attempt(store, monkeypatch):
 
 def test_a_stop_during_a_claim_gives_all_of_it_back_in_one_commit(store, commits, monkeypatch):
     admit(store, *"abc")
-    claim, worker = submissions.claim, Worker(store, print, concurrency=3)
-    monkeypatch.setattr(submissions, "claim", lambda *args: worker.stop() or claim(*args))
+    claim, worker = real("claim"), Worker(store, print, concurrency=3)
+    inject(monkeypatch, "claim", lambda *args: worker.stop() or claim(*args))
     worker.run()
     assert commits[1:] == [["claimed"] * 3, ["released"] * 3]
 
 
 @pytest.mark.parametrize("moment", ["in the commit", "before the task begins"])
 def test_a_loop_that_shuts_down_spends_no_attempt_of_the_next_claim(url, monkeypatch, moment):
-    claim, ran = submissions.claim, []
+    claim, ran = real("claim"), []
 
     async def handler(attempt):
         ran.append(attempt.submission.conversation)
@@ -150,7 +151,7 @@ def test_a_loop_that_shuts_down_spends_no_attempt_of_the_next_claim(url, monkeyp
                 await store.submissions.admit(name, "work", max_attempts=1)
             serving = loop.create_task(Worker(store, handler).run())
             if moment == "in the commit":
-                monkeypatch.setattr(submissions, "claim", claiming)
+                inject(monkeypatch, "claim", claiming)
             else:
                 monkeypatch.setattr(asyncio, "create_task", starting)
             await asyncio.wait([serving])

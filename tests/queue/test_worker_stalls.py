@@ -7,8 +7,8 @@ from datetime import timedelta
 import pytest
 
 from ebbstore import StorageError, Worker
-from ebbstore.application.queue.recovery import Recovery
-from ebbstore.worker import worker
+from tests.harness import inside
+from tests.harness.faults import inject, set_limit
 from tests.queue.steps import PATIENCE, admit, states
 from tests.servers import eventually
 
@@ -19,7 +19,7 @@ class Writes:
     def __init__(self, store):
         self.tries, self.failing, self.open = 0, False, threading.Event()
         self.open.set()
-        database = store._inner._engine.database
+        database = inside.database(store)
         self._write, database.write = database.write, self
 
     def __call__(self, work):
@@ -80,7 +80,7 @@ def test_an_outage_starts_the_grace_anew(open_store, clock):
 
 @pytest.mark.sqlite_only
 def test_an_outcome_outlasts_a_long_outage(store, monkeypatch):
-    monkeypatch.setattr(worker, "_RETRY", 0.001)
+    set_limit(monkeypatch, "worker retry", 0.001)
     writes, (id,) = Writes(store), admit(store, "chat", max_attempts=1)
     with Worker(store, lambda attempt: setattr(writes, "failing", True)):
         eventually(lambda: writes.tries > 60, 10)
@@ -90,7 +90,7 @@ def test_an_outcome_outlasts_a_long_outage(store, monkeypatch):
 
 @pytest.mark.sqlite_only
 def test_a_worker_can_stop_in_an_outage(store, monkeypatch):
-    monkeypatch.setattr(worker, "_RETRY", 0.001)
+    set_limit(monkeypatch, "worker retry", 0.001)
     writes, made = Writes(store), admit(store, "chat")
     with Worker(store, lambda attempt: setattr(writes, "failing", True)):
         eventually(lambda: writes.failing)
@@ -102,7 +102,7 @@ def test_a_dead_worker_is_recovered_on_a_busy_store_while_uploads_hang(
     open_store, clock, monkeypatch
 ):
     store, other, done = open_store(), open_store(), threading.Event()
-    monkeypatch.setattr(Recovery, "make_ready", lambda *_, **__: done.wait(PATIENCE))
+    inject(monkeypatch, "make ready", lambda *_, **__: done.wait(PATIENCE))
     (id,) = admit(store, "chat")
     store.submissions.claim("dead", lease=timedelta(seconds=1))
     clock.advance(seconds=1)

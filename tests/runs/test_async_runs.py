@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from ebbstore import AsyncStore, Retry, Suspended, WaitTimeout, Worker
+from tests.harness import inside
 from tests.runs.support import DAY, never
 from tests.support import noise
 
@@ -118,13 +119,12 @@ async def test_a_step_that_finished_is_recorded_although_its_task_is_cancelled(a
 async def test_a_child_that_settles_in_the_commit_of_the_wait_wakes_its_parent(aio):
     for order in (1, -1):
         parent, child = await start(aio, f"parent {order}"), await start(aio, f"child {order}")
-        suspend = parent._execution.operations._suspend
 
-        async def racing(waits, suspend=suspend, child=child, order=order):
+        async def racing(suspend, waits, child=child, order=order):
             both = suspend(waits), child.complete()
             await asyncio.gather(*both[::order])
 
-        parent._execution.operations._suspend = racing
+        inside.around_suspend(parent, racing)
         with pytest.raises(Suspended):
             await parent.wait_settled(child.submission.id)
         await (await aio.submissions.claim("worker")).complete()

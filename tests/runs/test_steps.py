@@ -8,6 +8,7 @@ from enum import IntEnum
 import pytest
 
 from ebbstore import Conflict, InvalidInput, LeaseLost, StepInDoubt, StorageError, ValueExpired
+from tests.harness import inside
 from tests.runs.support import DAY, again, claim, never, start
 from tests.support import drain, noise, python, sql
 
@@ -153,7 +154,7 @@ def test_a_step_that_returns_nothing_is_no_damage_to_a_full_timeline(store):
 
 
 def test_a_result_is_recorded_although_the_first_write_of_it_fails(store, monkeypatch):
-    attempt, database = start(store), store._inner._engine.database
+    attempt, database = start(store), inside.database(store)
 
     def fail_once(work):
         monkeypatch.undo()

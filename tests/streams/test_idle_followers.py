@@ -3,21 +3,21 @@ import asyncio
 import pytest
 
 from ebbstore import AsyncStore
-from ebbstore.infrastructure.chunks import segments
-from ebbstore.infrastructure.database import watcher
+from tests.harness import inside
+from tests.harness.faults import inject, real, set_limit
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("writer", ["the same store", "another store"])
 async def test_a_chunk_costs_no_look_at_idle_followers_who_still_wake(url, monkeypatch, writer):
-    looks, progress = [], segments.extents
+    looks, progress = [], real("stream extents")
 
     def counting(sql, entries):
         looks.append(len(entries))
         return progress(sql, entries)
 
-    monkeypatch.setattr(segments, "extents", counting)
-    monkeypatch.setattr(watcher, "_BATCH", 10)
+    inject(monkeypatch, "stream extents", counting)
+    set_limit(monkeypatch, "watcher batch", 10)
     async with AsyncStore(url) as store, AsyncStore(url) as other:
         writing = store if writer == "the same store" else other
         busy, *idle = await asyncio.gather(*(writing.streams.start(str(n)) for n in range(60)))
@@ -25,13 +25,12 @@ async def test_a_chunk_costs_no_look_at_idle_followers_who_still_wake(url, monke
         follower = store.streams.follow(busy.id)
         await busy.append("first")
         await anext(follower)
-        watching = store._engine.transactions.watcher
-        while len(watching._waiting) < len(idle) or watching._hinted:
+        while not inside.watches_settled(store, len(idle)):
             await asyncio.sleep(0.01)
         with monkeypatch.context() as no_sweep:
-            no_sweep.setattr(watcher.Watcher, "_sweep", lambda *_: None)
-            no_sweep.setattr(watcher, "_LIVELY", 3600)
-            watching._lively[busy._chunks.started.entry] = float("inf")
+            inject(no_sweep, "watcher sweep", lambda *_: None)
+            set_limit(no_sweep, "watcher lively", 3600)
+            inside.keep_lively(store, busy)
             await asyncio.sleep(0.05)
             looks.clear()
             for _ in range(5):

@@ -14,8 +14,7 @@ from ebbstore import (
     StreamExpired,
     ValueCorrupt,
 )
-from ebbstore.infrastructure.database.sqlite.database import SqliteDatabase
-from ebbstore.infrastructure.database.watcher import Watcher
+from tests.harness.faults import inject
 from tests.plans import Probe
 from tests.queue.steps import PATIENCE, emit, texts, together
 from tests.servers import eventually
@@ -175,8 +174,8 @@ def test_closing_or_erasing_under_a_follower_is_no_clean_end(store, error):
 
 @pytest.mark.sqlite_only
 def test_a_follower_ends_although_every_notice_is_lost(store, monkeypatch):
-    monkeypatch.setattr(Watcher, "hint", lambda *_: None)
-    monkeypatch.setattr(SqliteDatabase, "changed", lambda self: False)
+    inject(monkeypatch, "watcher hint", lambda *_: None)
+    inject(monkeypatch, "sqlite changed", lambda self: False)
     writer = store.streams.start("chat")
     with ThreadPoolExecutor() as pool:
         rest = waiting_follower(pool, store, writer)

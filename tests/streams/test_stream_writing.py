@@ -14,9 +14,8 @@ from ebbstore import (
     StoreClosed,
     StreamClosed,
 )
-from ebbstore.infrastructure.chunks.buffer import Buffer
-from ebbstore.infrastructure.threads.signal import Wakeup
 from tests.awkward import AWKWARD
+from tests.harness.internals import Buffer, Wakeup
 from tests.plans import Probe
 from tests.queue.steps import PATIENCE, emit, texts, together
 from tests.servers import eventually

@@ -5,7 +5,7 @@ import pytest
 import zstandard
 
 from ebbstore import EbbstoreError, StoreCorrupt, ValueCorrupt
-from ebbstore.infrastructure.blobs.parts import checksum
+from tests.harness.internals import checksum
 from tests.support import drain, noise, raw, sql
 from tests.values.uploads import MIB, PART, sidecars
 

@@ -13,8 +13,7 @@ from ebbstore import (
     ValueCorrupt,
     ValueExpired,
 )
-from ebbstore.application.values import reading
-from ebbstore.infrastructure.blobs import parts
+from tests.harness.faults import set_limit
 from tests.support import drain, noise, sql
 
 UNKNOWN = "f" * 32
@@ -32,8 +31,8 @@ def outcome(read, *args):
 
 def test_each_value_gives_what_it_would_alone(open_store, url, monkeypatch):
     store = open_store(retention=Retention(expire_over=0, attachments=timedelta(0)))
-    monkeypatch.setattr(reading, "PAGE", 5)
-    monkeypatch.setattr(parts, "RUN", 1)
+    set_limit(monkeypatch, "values per read", 5)
+    set_limit(monkeypatch, "parts per read", 1)
 
     def record(size, conversation="chat", **options):
         return store.outputs.record(conversation, noise(size) + "x", tool="t", **options).ref

@@ -36,9 +36,9 @@ def connect(*args, real=sqlite3.connect, **options):
     return connection
 sqlite3.connect = connect
 """
-FOLDER = "from ebbstore.infrastructure.blobs.bucket import folder; folder.{} = lambda _: None"
+FOLDER = "from tests.harness.internals import folder; folder.{} = lambda _: None"
 NO_SYNC_AT_DELETION = """
-from ebbstore.infrastructure.blobs.bucket.folder import Folder
+from tests.harness.internals import Folder
 Folder.delete = lambda self, keys: [(self._root / key).unlink(True) for key in keys]
 """
 

@@ -8,8 +8,8 @@ import traceback
 from itertools import count
 
 from ebbstore import Attachment
-from ebbstore.infrastructure.database.sqlite import session
-from ebbstore.infrastructure.folders import sync_path
+from tests.harness.faults import FOR_GOOD, set_limit
+from tests.harness.internals import sync_path
 from tests.support import drain
 
 KEYS = b"1" * 32, b"2" * 32
@@ -70,7 +70,7 @@ def commits(caller):
 
 def checkpoints(caller):
     """With a small WAL, which SQLite then starts again on top of its old frames."""
-    session.WAL_BYTES = 64 * 1024
+    set_limit(FOR_GOOD, "wal bytes", 64 * 1024)
     store, headers = _begin(caller), set()
     while len(headers) < 3:
         store.outputs.record("chat", caller.text(SIDECAR), tool="read")

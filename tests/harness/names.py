@@ -1,0 +1,117 @@
+"""Where each thing that a test names is in the source, as "module:attribute" under `ebbstore`.
+
+Each is looked up when it is used, so a stale line fails only the tests that need it.
+"""
+
+# Steps that a test fails, stalls, counts or overtakes.
+STEPS = {
+    # Writing
+    "commit": "infrastructure.commit.writer:Writer._commit",
+    "save": "infrastructure.eventlog.recorder:EbbApplication.save",
+    "async write": "application.runtime:AsyncRuntime.write",
+    # The queue
+    "claim": "application.queue.submissions:claim",
+    "worker's claims": "worker.claims:Claims.take",
+    "make ready": "application.queue.recovery:Recovery.make_ready",
+    "list positions": "projections.listings:positions",
+    # The log
+    "fetch pages": "infrastructure.eventlog.pages:_fetch",
+    "unpack page": "infrastructure.eventlog.pages:_events",
+    "delete pages": "infrastructure.eventlog.pages:delete",
+    "insert page": "infrastructure.eventlog.pages:insert",
+    "prepare merge": "infrastructure.eventlog.merging:prepare",
+    "apply merge": "infrastructure.eventlog.merging:apply",
+    "put setting": "infrastructure.database.settings:put",
+    # Following
+    "watcher hint": "infrastructure.database.watcher:Watcher.hint",
+    "watcher look": "infrastructure.database.watcher:Watcher._look",
+    "watcher sweep": "infrastructure.database.watcher:Watcher._sweep",
+    "stream extents": "infrastructure.chunks.segments:extents",
+    # Values and buckets
+    "pack part": "infrastructure.blobs.parts:pack",
+    "list spooled": "infrastructure.blobs.uploads:spooled",
+    "bucket put": "infrastructure.blobs.bucket.objects:Objects.put",
+    "bucket get": "infrastructure.blobs.bucket.objects:Objects.get",
+    "bucket delete": "infrastructure.blobs.bucket.objects:Objects.delete",
+    "bucket recorded": "infrastructure.blobs.bucket.objects:Objects._recorded",
+    "folder put": "infrastructure.blobs.bucket.folder:Folder.put",
+    "folder get": "infrastructure.blobs.bucket.folder:Folder.get",
+    "s3 client": "infrastructure.blobs.bucket.s3:_client",
+    # Databases and files
+    "scrub files": "application.retention.erasure:Erasure.scrub_files",
+    "sqlite scrub": "infrastructure.database.sqlite.database:SqliteDatabase.scrub",
+    "sqlite changed": "infrastructure.database.sqlite.database:SqliteDatabase.changed",
+    "file's birth": "infrastructure.database.sqlite.files:_birth",
+    "platform": "infrastructure.folders:sys",
+    "host's clock": "infrastructure.database.interface:datetime",
+    "postgres host's clock": "infrastructure.database.postgres.database:datetime",
+    "postgres scrub": "infrastructure.database.postgres.database:PostgresDatabase.scrub",
+    "postgres query": "infrastructure.database.postgres.session:Session.all",
+    "postgres clock query": "infrastructure.database.postgres.database:_CLOCK",
+}
+
+# Sizes and times that a test shrinks or stretches.
+LIMITS = {
+    "history cache bytes": "infrastructure.caches:HISTORIES_BYTES",
+    "page cache bytes": "infrastructure.caches:PAGES_BYTES",
+    "merge step bytes": "infrastructure.eventlog.merging:_STEP_BYTES",
+    "merge window": "infrastructure.eventlog.merging:_WINDOW",
+    "merge epoch": "infrastructure.eventlog.merging:_EPOCH",
+    "merge backlog": "application.retention.merging:_BACKLOG",
+    "merge wait": "application.retention.merging:_WAIT",
+    "values per read": "application.values.reading:PAGE",
+    "parts per read": "infrastructure.blobs.parts:RUN",
+    "bucket retry": "infrastructure.blobs.bucket.interface:RETRY_SECONDS",
+    "scheduler retry": "infrastructure.threads.scheduler:_RETRY",
+    "worker retry": "worker.worker:_RETRY",
+    "watcher batch": "infrastructure.database.watcher:_BATCH",
+    "watcher lively": "infrastructure.database.watcher:_LIVELY",
+    "watcher unprompted": "infrastructure.database.watcher:_UNPROMPTED",
+    "wal bytes": "infrastructure.database.sqlite.session:WAL_BYTES",
+    "postgres reconnect": "infrastructure.database.postgres.database:RECONNECT_SECONDS",
+    "postgres scrub wait": "infrastructure.database.postgres.database:_SCRUB_SECONDS",
+    "postgres clock life": "infrastructure.database.postgres.database:_CLOCK_LIFE",
+    "postgres lock wait": "infrastructure.database.postgres.session:LOCK_WAIT",
+    "postgres idle limit": "infrastructure.database.postgres.session:IDLE_LIMIT",
+    "postgres frozen after": "infrastructure.database.postgres.locks:_FROZEN_AFTER",
+    "postgres reader wait": "infrastructure.database.postgres.locks:READER_WAIT",
+    "postgres older wait": "infrastructure.database.postgres.compact:OLDER_WAIT",
+    "import read bytes": "importers.json_records:_READ_BYTES",
+    "cached threads": "integrations.journal:_CACHED_THREADS",
+    "held early writes": "integrations.langgraph.early:_HELD",
+}
+
+# What `tests.harness.internals` gives. With no colon, it is a module.
+INTERNALS = {
+    "AESGCM": "infrastructure.encryption:AESGCM",
+    "BucketDown": "infrastructure.blobs.bucket.interface:BucketDown",
+    "Buffer": "infrastructure.chunks.buffer:Buffer",
+    "DiskFull": "infrastructure.database.interface:DiskFull",
+    "Folder": "infrastructure.blobs.bucket.folder:Folder",
+    "MIGRATIONS": "infrastructure.database.schema:MIGRATIONS",
+    "Repository": "infrastructure.commit.repository:Repository",
+    "SqliteDatabase": "infrastructure.database.sqlite.database:SqliteDatabase",
+    "VIEWS": "projections:VIEWS",
+    "Wakeup": "infrastructure.threads.signal:Wakeup",
+    "Write": "infrastructure.database.interface:Write",
+    "blobs": "infrastructure.blobs.table",
+    "chain": "infrastructure.eventlog.chain",
+    "checksum": "infrastructure.blobs.parts:checksum",
+    "decrypt": "infrastructure.encryption:decrypt",
+    "derive": "infrastructure.encryption:derive",
+    "digest": "infrastructure.eventlog.head:digest",
+    "folder": "infrastructure.blobs.bucket.folder",
+    "folders": "infrastructure.folders",
+    "keyring": "infrastructure.database.keyring",
+    "log": "infrastructure.eventlog.log",
+    "micros": "projections.view:micros",
+    "new_id": "infrastructure:new_id",
+    "pages": "infrastructure.eventlog.pages",
+    "parts": "infrastructure.blobs.parts",
+    "stream_retention": "projections.stream_retention",
+    "streams": "projections.streams",
+    "sync_path": "infrastructure.folders:sync_path",
+    "uploads": "infrastructure.blobs.uploads",
+    "urls": "infrastructure.blobs.bucket.urls",
+    "value_retention": "projections.value_retention",
+}
