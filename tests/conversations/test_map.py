@@ -11,7 +11,7 @@ import pytest
 
 from ebbstore import NotFound, Store
 from tests.harness.faults import set_limit
-from tests.support import noise
+from tests.support import drain, noise
 
 BIG = noise(50_000)
 
@@ -141,6 +141,18 @@ def test_an_erasure_drops_all_that_was_made_of_it(store, other, by_another):
         assert store.conversations.map("chat", seen) == []
     gc.collect()
     assert not any(each() for each in kept)
+
+
+def test_so_does_an_erasure_by_the_tick(store, clock):
+    store.messages.append("chat", "user", "secret")
+    store.conversations.retain("chat", timedelta(days=1))
+    kept = weakref.ref(store.conversations.map("chat", Seen(), shared=True)[0])
+    gc.collect()
+    assert kept()
+    clock.advance(days=2)
+    drain(store)
+    gc.collect()
+    assert kept() is None
 
 
 @pytest.mark.sqlite_only
