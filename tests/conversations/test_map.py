@@ -10,8 +10,8 @@ from functools import partial
 import pytest
 
 from ebbstore import NotFound, Store
-from ebbstore.infrastructure import caches
-from tests.support import noise
+from tests.harness.faults import set_limit
+from tests.support import drain, noise
 
 BIG = noise(50_000)
 
@@ -143,6 +143,18 @@ def test_an_erasure_drops_all_that_was_made_of_it(store, other, by_another):
     assert not any(each() for each in kept)
 
 
+def test_so_does_an_erasure_by_the_tick(store, clock):
+    store.messages.append("chat", "user", "secret")
+    store.conversations.retain("chat", timedelta(days=1))
+    kept = weakref.ref(store.conversations.map("chat", Seen(), shared=True)[0])
+    gc.collect()
+    assert kept()
+    clock.advance(days=2)
+    drain(store)
+    gc.collect()
+    assert kept() is None
+
+
 @pytest.mark.sqlite_only
 @pytest.mark.parametrize("grown", [0, 1, 2])
 def test_a_restored_database_shows(store, url, read, tmp_path, grown):
@@ -160,7 +172,7 @@ def test_a_restored_database_shows(store, url, read, tmp_path, grown):
 
 @pytest.mark.sqlite_only
 def test_the_cache_is_bounded_and_keeps_the_start_of_a_long_history(open_store, monkeypatch):
-    monkeypatch.setattr(caches, "HISTORIES_BYTES", 5 * (len(BIG) + 2048) // 2)
+    set_limit(monkeypatch, "history cache bytes", 5 * (len(BIG) + 2048) // 2)
     store = open_store()
     for name in ("a", "b", "c", "large", "large"):
         store.messages.append(name, "user", BIG)
