@@ -36,6 +36,7 @@ from ebbstore.projections.bulk import Insert, Update
 from ebbstore.projections.view import (
     Answer,
     Deferred,
+    Query,
     Row,
     Sql,
     View,
@@ -274,6 +275,12 @@ def ask_rows(sql: Sql, names: list[str], also: str) -> Answer[dict[str, Row]]:
         return {hashed[name_hash]: row for name_hash, row in rows.items()}
 
     return checked
+
+
+def beside(query: Query, columns: str) -> Query:
+    """Each row begins with these columns of its conversation's."""
+    tables = f"{query.tables} LEFT JOIN conversations c ON c.token = {query.token}"
+    return query._replace(columns=f"{columns}, {query.columns}", tables=tables)
 
 
 def restore(name: str, row: Row) -> Conversation:

@@ -200,10 +200,11 @@ class AsyncConversations(Section):
         """
         name, owner = _name(conversation), checks.name(owner, "owner")
         require_no_batch(self._runtime, "`take`")
-        if not await self._runtime.read(partial(changes.is_owned, name=name, owner=owner)):
+        needs = Needs(details=[name])
+        if not await self._runtime.load(partial(changes.is_owned, name=name, owner=owner), needs):
             keep_idle = self._engine.retention.conversations
             await self._runtime.write(
-                lambda tx: changes.take(tx, name, owner, keep_idle), None, Needs(details=[name])
+                lambda tx: changes.take(tx, name, owner, keep_idle), None, needs
             )
 
     async def retain(self, conversation: str, keep: timedelta | None) -> None:

@@ -10,20 +10,20 @@ UNTIL_PASSED = "openai_until_passed"
 # In the meta of a stream that gets no text until that has passed.
 GUARDED = "openai_guarded"
 
-_SEALED = "application/vnd.ebbstore.withheld+json"
+_HELD = "application/vnd.ebbstore.withheld+json"
 _TRIPWIRE = "OutputGuardrailTripwireTriggered"
 
 
-def seal(result: object) -> Attachment:
+def held(result: object) -> Attachment:
     """A step's result with no preview, as it is bytes, and a deadline, as it is large enough.
 
     The padding compresses to almost nothing.
     """
     data = json.dumps(result, ensure_ascii=False).encode("utf-8", "surrogatepass")
-    return Attachment(data.ljust(Retention().expire_over + 1), _SEALED)
+    return Attachment(data.ljust(Retention().expire_over + 1), _HELD)
 
 
-def unseal(result: Any) -> Any:
+def released(result: Any) -> Any:
     return json.loads(result) if isinstance(result, bytes) else result
 
 
@@ -42,7 +42,7 @@ def is_blocked(stream: Stream, error: str | None = None) -> bool:
 
 
 def is_marked(media_type: str, meta: Meta | None) -> bool:
-    return media_type == _SEALED or UNTIL_PASSED in (meta or {})
+    return media_type == _HELD or UNTIL_PASSED in (meta or {})
 
 
 def is_withheld(entry: Entry) -> bool:

@@ -258,8 +258,7 @@ class Fetcher:
     def _ask_rows(self, query: Query) -> Answer[list[Row]]:
         """Submissions' rows. For a write, each begins with its conversation's."""
         if self._ahead:
-            tables = f"{query.tables} LEFT JOIN conversations c ON c.token = s.token"
-            query = query._replace(columns=f"{_CONVERSATION}, {query.columns}", tables=tables)
+            query = conversations.beside(query, _CONVERSATION)
         return log.ask_joined(self.sql, query, tuple, lazy=not self._ahead)
 
     def _ask_snapshots(self, query: Query) -> Answer[list[Submission]]:

@@ -132,6 +132,8 @@ class Transactions:
         return Transaction(self.application, self.database, sql, self.now, needs)
 
     def _committed(self, tx: Transaction) -> None:
+        for action in tx.after:
+            action()
         self.watcher.tell(tx.touched, tx)
         self.notice(tx.earliest, tx.freed)
         if tx.saved is not None:

@@ -56,6 +56,7 @@ class Write:
         self.tails: dict[int, Any] = {}  # by position, the streams that it may write to
         self.unstored: set[bytes] = set()  # fingerprints that are known to have no blob
         self.sound: set[bytes] = set()  # and those whose kept blob was just read back
+        self.after: list[Callable[[], object]] = []  # to call once it has committed
         self.freed = False  # whether a hold ended, which may have made an old deadline due
 
     def arm(self, deadline: datetime | None) -> None:

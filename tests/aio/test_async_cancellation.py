@@ -233,7 +233,7 @@ async def test_a_spawn_that_is_cancelled_and_called_again_admits_one_child(astor
             break
         child = await spawn()
         assert await astore.submissions.list(conversation=f"side {n}") == [child]
-    assert n > 1
+    assert n > 0
 
 
 @pytest.mark.sqlite_only

@@ -71,7 +71,8 @@ async def test_a_task_that_outlives_the_block_goes_on_by_itself_and_in_order(ast
         await ending.wait()
         with nullcontext() if commits else pytest.raises(Conflict):
             await say(astore, "after")
-        await astore.conversations.erase("other")
+        with nullcontext() if commits else pytest.raises(Conflict):
+            await astore.conversations.erase("other")
 
     await astore.conversations.update("other")
     with suppress(Abandon):

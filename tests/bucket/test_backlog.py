@@ -1,9 +1,11 @@
 """After a long outage, each step reads a page of the backlog and not all of it."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tests.harness import inside
-from tests.harness.internals import Write, blobs, uploads
+from tests.harness.internals import blobs, uploads
 from tests.postgres.effort import rows_read
 from tests.support import sql
 
@@ -36,7 +38,7 @@ def test_the_work_of_a_step_does_not_grow_with_the_backlog(store, url, clock, da
     steps = {
         "spooled": lambda session: uploads.spooled(session, "", 2**62, 16),
         "garbage": lambda session: blobs.garbage(session, bucket=True, limit=16),
-        "lapsed": lambda session: blobs.take_lapsed(Write(session, clock())),
+        "lapsed": lambda session: blobs.take_lapsed(SimpleNamespace(sql=session, now=clock())),
     }
     efforts = inside.write(
         store, lambda tx: {name: measure(tx.sql, step) for name, step in steps.items()}

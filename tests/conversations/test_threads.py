@@ -2,7 +2,7 @@
 
 import pytest
 
-from ebbstore import Conflict, Erased, NotFound, Pinned, Retention
+from ebbstore import Conflict, Erased, InvalidInput, NotFound, Pinned, Retention
 from ebbstore.toolkit import thread_of
 from tests.conversations.support import names
 from tests.runs.conftest import verified  # noqa: F401
@@ -100,3 +100,22 @@ def test_never_to_erase_holds_from_the_start_and_is_inherited(open_store, clock)
 def test_a_retention_of_centuries_verifies(store):
     store.conversations.retain(say(store), 300_000 * DAY + 123_457 * DAY.resolution)
     assert store.audit.verify().problems == ()
+
+
+def test_nobody_takes_a_threads_later_generation_ahead_of_it(store):
+    store.conversations.take("chat", "ada")
+    with pytest.raises(InvalidInput, match="kept for the thread"):
+        store.conversations.take("chat~1", "bob")
+    store.conversations.delete_thread("chat")
+    with pytest.raises(Conflict):
+        store.conversations.take("chat~1", "bob")
+    store.conversations.take(store.conversations.of_thread("chat"), "ada")
+
+
+def test_a_child_is_not_spawned_into_another_owners_conversation(store):
+    store.conversations.take("chat", "ada")
+    store.conversations.take("side", "bob")
+    store.submissions.admit("chat", "go")
+    with pytest.raises(Conflict, match="another owner"):
+        store.submissions.claim("worker").spawn("child", "side", "secret")
+    assert store.conversations.timeline("side") == []

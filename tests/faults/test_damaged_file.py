@@ -129,7 +129,7 @@ def test_verify_finds_a_damaged_index(sample, index):
 @pytest.mark.parametrize(
     ("text", "bit"),
     [
-        (b"written_at INTEGER", 4),
+        (b"retracted INTEGER", 4),
         (b"blobs_by_source", 7),
         (b"event_count INTEGER", 4),
         (b"wrapped BLOB", 4),
@@ -160,7 +160,7 @@ def test_no_flip_at_a_pages_edges_makes_a_read_hang_or_raise_a_foreign_error(sam
 @pytest.mark.parametrize(
     "change",
     [
-        "UPDATE segments SET written_at = 1 << 62",
+        "UPDATE segments SET data = zeroblob(length(data))",
         "UPDATE pages SET nonce = zeroblob(12)",
     ],
 )

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from tests.harness import internals
+
 
 def _async(outer):
     return getattr(outer, "_inner", outer)
@@ -75,10 +77,16 @@ def execution(attempt):
 
 
 def around_suspend(attempt, around):
-    """Calls `around(suspend, waits)` in place of the write that makes the attempt wait."""
+    """Calls `around(suspend, *arguments)` in place of the write that makes the attempt wait."""
     operations = execution(attempt).operations
     operations._suspend = partial(around, operations._suspend)
 
 
 def runtime(worker):
     return worker._runtime
+
+
+def forget_aggregates():
+    """Makes every open store read its views again, as it would after another's commit."""
+    for each in list(internals.open_engines):
+        each.database.keyring.caches.known = None

@@ -8,6 +8,7 @@ STEPS = {
     # Writing
     "commit": "infrastructure.commit.writer:Writer._commit",
     "save": "infrastructure.eventlog.recorder:EbbApplication.save",
+    "thread hop": "application.runtime:ThreadPoolExecutor.submit",
     "async write": "application.runtime:AsyncRuntime.write",
     # The queue
     "claim": "application.queue.submissions:claim",
@@ -23,9 +24,10 @@ STEPS = {
     "apply merge": "infrastructure.eventlog.merging:apply",
     "put setting": "infrastructure.database.settings:put",
     # Following
-    "watcher hint": "infrastructure.database.watcher:Watcher.hint",
+    "watcher hint": "infrastructure.database.watcher:Watcher.tell",
     "watcher look": "infrastructure.database.watcher:Watcher._look",
     "watcher sweep": "infrastructure.database.watcher:Watcher._sweep",
+    "background flush": "infrastructure.chunks.buffer:Buffer._step",
     "stream extents": "infrastructure.chunks.segments:extents",
     # Values and buckets
     "pack part": "infrastructure.blobs.parts:pack",
@@ -39,6 +41,8 @@ STEPS = {
     "s3 client": "infrastructure.blobs.bucket.s3:_client",
     # Databases and files
     "scrub files": "application.retention.erasure:Erasure.scrub_files",
+    "sqlite statement": "infrastructure.database.sqlite.session:Session.run",
+    "sqlite query": "infrastructure.database.sqlite.session:Session.all",
     "sqlite scrub": "infrastructure.database.sqlite.database:SqliteDatabase.scrub",
     "sqlite changed": "infrastructure.database.sqlite.database:SqliteDatabase.changed",
     "file's birth": "infrastructure.database.sqlite.files:_birth",
@@ -46,6 +50,7 @@ STEPS = {
     "host's clock": "infrastructure.database.interface:datetime",
     "postgres host's clock": "infrastructure.database.postgres.database:datetime",
     "postgres scrub": "infrastructure.database.postgres.database:PostgresDatabase.scrub",
+    "postgres round trip": "infrastructure.database.postgres.session:Session._drain",
     "postgres query": "infrastructure.database.postgres.session:Session.all",
     "postgres clock query": "infrastructure.database.postgres.database:_CLOCK",
 }
@@ -59,6 +64,7 @@ LIMITS = {
     "merge epoch": "infrastructure.eventlog.merging:_EPOCH",
     "merge backlog": "application.retention.merging:_BACKLOG",
     "merge wait": "application.retention.merging:_WAIT",
+    "known aggregates": "infrastructure.commit.transaction:MOST",
     "values per read": "application.values.reading:PAGE",
     "parts per read": "infrastructure.blobs.parts:RUN",
     "bucket retry": "infrastructure.blobs.bucket.interface:RETRY_SECONDS",
@@ -78,7 +84,7 @@ LIMITS = {
     "postgres older wait": "infrastructure.database.postgres.compact:OLDER_WAIT",
     "import read bytes": "importers.json_records:_READ_BYTES",
     "cached threads": "integrations.journal:_CACHED_THREADS",
-    "held early writes": "integrations.langgraph.early:_HELD",
+    "held early writes": "integrations.langgraph.pending_writes:_HELD",
 }
 
 # What `tests.harness.internals` gives. With no colon, it is a module.
@@ -89,11 +95,9 @@ INTERNALS = {
     "DiskFull": "infrastructure.database.interface:DiskFull",
     "Folder": "infrastructure.blobs.bucket.folder:Folder",
     "MIGRATIONS": "infrastructure.database.schema:MIGRATIONS",
-    "Repository": "infrastructure.commit.repository:Repository",
     "SqliteDatabase": "infrastructure.database.sqlite.database:SqliteDatabase",
     "VIEWS": "projections:VIEWS",
     "Wakeup": "infrastructure.threads.signal:Wakeup",
-    "Write": "infrastructure.database.interface:Write",
     "blobs": "infrastructure.blobs.table",
     "chain": "infrastructure.eventlog.chain",
     "checksum": "infrastructure.blobs.parts:checksum",
@@ -106,6 +110,7 @@ INTERNALS = {
     "log": "infrastructure.eventlog.log",
     "micros": "projections.view:micros",
     "new_id": "infrastructure:new_id",
+    "open_engines": "infrastructure.telemetry.meters:stores",
     "pages": "infrastructure.eventlog.pages",
     "parts": "infrastructure.blobs.parts",
     "stream_retention": "projections.stream_retention",

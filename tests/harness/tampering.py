@@ -25,7 +25,10 @@ def raw(url):
         cursor = connection.execute(
             statement.replace("?", "%s") if is_postgres(url) else statement, params
         )
-        return cursor.fetchall() if cursor.description else []
+        if cursor.description:
+            return cursor.fetchall()
+        inside.forget_aggregates()
+        return []
 
     with contextlib.closing(connection):
         yield run

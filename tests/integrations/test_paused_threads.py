@@ -163,9 +163,7 @@ def test_results_outlast_two_questions_a_failure_and_a_retry(
 @each_durability
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("error", [ValueError, Killed])
-def test_a_killed_run_holds_its_results_and_a_failed_one_does_not(
-    store, wait, durability, nested, error
-):
+def test_a_killed_or_failed_run_holds_its_results(store, wait, durability, nested, error):
     def pay(state):
         raise error
 
@@ -174,7 +172,7 @@ def test_a_killed_run_holds_its_results_and_a_failed_one_does_not(
         graph.invoke(START_RUN, thread(), durability=durability)
     wait()
     state = paying(store, nothing).invoke(None, thread())
-    assert (state["messages"][1].content == ROWS) == (error is Killed)
+    assert state["messages"][1].content == ROWS
 
 
 @pytest.mark.anyio
@@ -189,7 +187,7 @@ async def test_a_cancelled_run_holds_its_results(store, wait):
     assert is_whole(store)
 
 
-def test_a_failure_is_not_undone_by_a_slower_task(store, wait):
+def test_a_failed_run_stays_paused_after_a_slower_tasks_writes(store, wait):
     saver, config = EbbSaver(store), thread()
     put_writes, slow = saver.put_writes, []
 
@@ -207,7 +205,7 @@ def test_a_failure_is_not_undone_by_a_slower_task(store, wait):
     for each in slow:
         put_writes(*each)
     wait()
-    assert not is_whole(store)
+    assert is_whole(store)
 
 
 @pytest.mark.parametrize("end", ["new input", "update", "removal"])

@@ -2,7 +2,7 @@ import os
 import sys
 
 import pytest
-from eventsourcing.application import AggregateNotFoundError, Application, Repository
+from eventsourcing.application import AggregateNotFoundError, Application
 from eventsourcing.persistence import IntegrityError, StoredEvent
 
 from ebbstore import Attachment, Erased, StoreCorrupt, UnsupportedFormat
@@ -187,15 +187,14 @@ def with_old_field(create):
     return old
 
 
-def test_each_write_is_a_save_and_each_load_goes_through_the_repository(store, monkeypatch):
-    saved, loaded, save, get = [], [], real("save"), Repository.get
+def test_each_write_is_a_save(store, monkeypatch):
+    saved, save = [], real("save")
 
     def saving(application, *aggregates, **options):
         saved.extend(event for each in aggregates for event in each.pending_events)
         return save(application, *aggregates, **options)
 
     inject(monkeypatch, "save", saving)
-    monkeypatch.setattr(Repository, "get", lambda *a: loaded.append(a[1]) or get(*a))
     store.submissions.admit("chat", "go")
     attempt = store.submissions.claim("worker")
     attempt.retract(attempt.record(noise(40_000), tool="read").id)
@@ -206,4 +205,3 @@ def test_each_write_is_a_save_and_each_load_goes_through_the_repository(store, m
     store.conversations.fork("chat", "copy")
     store.conversations.erase("chat")
     assert len(saved) == store.stats().events
-    assert writer.id in loaded

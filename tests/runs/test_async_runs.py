@@ -120,8 +120,8 @@ async def test_a_child_that_settles_in_the_commit_of_the_wait_wakes_its_parent(a
     for order in (1, -1):
         parent, child = await start(aio, f"parent {order}"), await start(aio, f"child {order}")
 
-        async def racing(suspend, waits, child=child, order=order):
-            both = suspend(waits), child.complete()
+        async def racing(suspend, *waits, child=child, order=order):
+            both = suspend(*waits), child.complete()
             await asyncio.gather(*both[::order])
 
         inside.around_suspend(parent, racing)

@@ -41,6 +41,7 @@ def test_a_step(store, url, column):
             attempt.step("a", never)
         store.audit.rebuild()
     assert attempt.step("a", never) == "A"
+    store.audit.rebuild()
 
 
 @pytest.mark.sqlite_only

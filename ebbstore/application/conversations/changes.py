@@ -50,14 +50,15 @@ def change(
         lineage.hand_down_owner(tx, conversation, owner)
 
 
-def is_owned(sql: Connection, name: str, owner: str) -> bool:
-    found = lineage.existing(sql, name)
-    return found is not None and found.owner == owner and not found.condemned
+def is_owned(repository: Repository, name: str, owner: str) -> bool:
+    found = repository.conversation(name, details=True)
+    return found.owner == owner and not found.condemned
 
 
 def take(tx: Transaction, name: str, owner: str, keep_idle: timedelta | None) -> None:
     generations.require_reached(name, tx.repository.conversation)
-    has_entries = timeline.has_entries(tx.sql, tx.conversation(name).token)
+    found = tx.repository.conversation(name)
+    has_entries = bool(found.token and (found.entries or timeline.has_entries(tx.sql, found.token)))
     change(tx, name, partial(Conversation.take, owner=owner, has_entries=has_entries), keep_idle)
 
 

@@ -7,13 +7,7 @@ from ebbstore.domain.conversation import Conversation
 from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit import described
 from ebbstore.infrastructure.commit.transaction import Transaction
-from ebbstore.infrastructure.database.interface import Connection
-from ebbstore.projections import conversation_pages, lineage, timeline
-
-
-def existing(sql: Connection, name: str) -> Conversation | None:
-    found = described.load(sql, conversation_pages.named(sql, name))
-    return found[0].conversation if found else None
+from ebbstore.projections import lineage, timeline
 
 
 def save(

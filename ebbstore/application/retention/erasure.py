@@ -150,8 +150,8 @@ def _held_by(sql: Connection, owner: str) -> dict[int, _Counts]:
 
 def _delete_thread(tx: Transaction, thread: str) -> Receipt | None:
     name = generations.current(thread, tx.repository.conversation).id
-    deleted = lineage.existing(tx.sql, name)
-    if deleted is None or deleted.reserved:
+    deleted = tx.repository.conversation(name, details=True)
+    if not deleted.active_at or deleted.reserved:
         return None
     receipt = _record(tx, name, final=deleted.condemned)
     if not deleted.condemned:

@@ -170,6 +170,7 @@ class AsyncStreamWriter:
         def end(tx: Transaction) -> stream.Stream:
             for refusal in last.write(tx).values():
                 raise refusal
+            tx.after.append(partial(self._buffer.settle, last, {}))
             return lifecycle.end(tx, started, message, error)
 
         return end, self._needs._replace(values=[message] if message.blob else ())

@@ -12,7 +12,7 @@ from ebbstore.integrations.openai_agents.guardrails import Guardrails
 from ebbstore.integrations.openai_agents.rebuilding import describe
 from ebbstore.integrations.openai_agents.steps import Steps
 from ebbstore.integrations.session_items import Item
-from ebbstore.integrations.withheld import seal
+from ebbstore.integrations.withheld import held
 
 in_tool: ContextVar[bool] = ContextVar("ebbstore tool call", default=False)
 """An agent that runs as a tool inherits the run's models, but is a part of that tool's step."""
@@ -104,7 +104,7 @@ class Responses:
         kept = {"id", "output", "usage"}  # the rest repeats the request
         data = response.model_dump(mode="json", include=kept, exclude_unset=True, warnings=False)
         saved, is_held = {"response": data, "decision": decision}, self._guardrails.holds_text
-        await self._steps.run(f"model:{number}", lambda: seal(saved) if is_held else saved)
+        await self._steps.run(f"model:{number}", lambda: held(saved) if is_held else saved)
         self._accept(number, response)
 
     def _accept(self, number: int, response: Response) -> None:

@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import Any, NoReturn
 
 from ebbstore import AsyncAttempt
-from ebbstore.integrations.withheld import unseal
+from ebbstore.integrations.withheld import released
 
 
 class _NotRecorded(BaseException):
@@ -23,7 +23,7 @@ class Steps:
     async def run(self, name: str, function: Callable[[], object], *, once: bool = False) -> Any:
         if self._known.get(name) is None:
             step = self._attempt.step(name, function, once=once, keep=self._keep, hidden=True)
-            self._known[name] = unseal(await step)
+            self._known[name] = released(await step)
         return self._known[name]
 
     async def recorded(self, name: str) -> Any:

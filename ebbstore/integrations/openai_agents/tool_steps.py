@@ -32,7 +32,7 @@ from ebbstore.integrations.openai_agents.model_steps import Responses, in_tool
 from ebbstore.integrations.openai_agents.steps import Steps, call_name
 from ebbstore.integrations.openai_agents.turn_session import WITHHELD_RESULT, TurnSession
 from ebbstore.integrations.session_items import Item
-from ebbstore.integrations.withheld import seal
+from ebbstore.integrations.withheld import held
 from ebbstore.toolkit import wrong_type
 
 _ONCE = "_ebbstore_once"
@@ -119,7 +119,7 @@ class ToolSteps:
             live.append(await _invoke(tool, context, arguments))
             self._recording.add(cast(asyncio.Task[Any], asyncio.current_task()))
             is_held = self._guardrails.holds_results or tool.tool_output_guardrails
-            return seal(live[0][1]) if is_held else live[0][1]
+            return held(live[0][1]) if is_held else live[0][1]
 
         try:
             saved = await self._steps.run(name, invoke, once=once)
