@@ -16,7 +16,7 @@ from ebbstore.application.progress import Access, in_the_way
 from ebbstore.application.values.reading import Values
 from ebbstore.application.values.staging import Staging
 from ebbstore.application.values.uploads import Uploads
-from ebbstore.domain.errors import InvalidInput
+from ebbstore.domain.errors import InvalidInput, StoreClosed
 from ebbstore.domain.policies import Limits, Retention
 from ebbstore.infrastructure.chunks.buffer import Buffer
 from ebbstore.infrastructure.commit.needs import NOTHING, Needs
@@ -270,19 +270,20 @@ class AsyncRuntime(Runtime):
         return job.result()
 
     def _send_loads(self, link: _Link) -> None:
-        def load(jobs: list[Job[Any]]) -> None:
-            try:
-                self.transactions.load_each(jobs)
-            except BaseException as error:
-                fail(jobs, error)
+        """They go on in one turn of the loop too, so that their next calls share a commit."""
+        jobs, link.loads = link.loads, []
+
+        def ended(_: object) -> None:
             for job in jobs:
+                job.error = running.exception() or job.error
                 job.fire()
 
-        jobs, link.loads = link.loads, []
         try:
-            self._readers.submit(partial(load, jobs))
-        except Exception as error:
-            fail(jobs, error)
+            running = self._readers.submit(self.transactions.load_each, jobs)
+        except RuntimeError:
+            fail(jobs, StoreClosed("The store is closed. Open a new one."))
+        else:
+            link.ended(running).add_done_callback(ended)
 
     async def write(
         self, command: Command[T], undo: Callable[[T], None] | None = None, needs: Needs = NOTHING

@@ -1,9 +1,9 @@
 """Fetches what commands need: one query for each kind of need, and one round trip for all."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 from eventsourcing.domain import OriginatorVersionError
 
@@ -35,7 +35,6 @@ from ebbstore.projections.aggregates import First
 from ebbstore.projections.queue import Snapshot
 from ebbstore.projections.view import Answer, Query, Row, moment, slices
 
-T = TypeVar("T")
 _PER_QUERY = 256
 _STATES = {state.value: state for state in SubmissionState}
 _BESIDE = f"{conversations.HAS_TEXT}, {Keyring.wrapped_of('c.token')}"
@@ -68,13 +67,9 @@ class Fetcher:
 
     def ask(self, needs: Needs) -> list[Answer[object]]:
         """For what is not known yet. An answer may show that more is needed."""
-        known, asked = self._known, list[Answer[object]]()
-
-        def each(ask: Callable[[list[T]], Answer[object]], missing: Iterable[T]) -> None:
-            if new := [it for it in dict.fromkeys(missing) if (ask, it) not in self._tried]:
-                self._tried.update([(ask, it) for it in new])
-                asked.extend(map(ask, slices(new, _PER_QUERY)))
-
+        known = self._known
+        asked: list[Answer[object]] = []
+        each = partial(self._ask_once, asked)
         if names := [*needs.conversations, *needs.details]:
             each(self._ask_conversations, [n for n in names if n not in known.conversations])
         if needs.details:
@@ -86,9 +81,9 @@ class Fetcher:
             each(self._ask_unqueued, repeats)
             positions += repeats
         if needs.claims:
-            wanted = Counter[tuple[str, ...]]()
+            wanted: dict[tuple[str, ...], int] = {}
             for queues, count in needs.claims:
-                wanted[queues] += count
+                wanted[queues] = wanted.get(queues, 0) + count
             for queues, count in wanted.items():
                 if found := self._runnable.get(queues):
                     positions += found.positions
@@ -115,6 +110,16 @@ class Fetcher:
             each(self._ask_statuses, needs.statuses)
         return asked
 
+    def _ask_once(
+        self, asked: list[Answer[object]], ask: Callable[[list[Any]], Any], missing: Iterable[Any]
+    ) -> None:
+        """What is still missing after that does not exist, or is damaged."""
+        if missing and (
+            new := [it for it in dict.fromkeys(missing) if (ask.__name__, it) not in self._tried]
+        ):
+            self._tried.update([(ask.__name__, it) for it in new])
+            asked.extend(map(ask, slices(new, _PER_QUERY)))
+
     def _ask_conversations(self, names: list[str]) -> Answer[None]:
         answer = conversations.ask_rows(self.sql, names, _BESIDE)
 
@@ -127,11 +132,11 @@ class Fetcher:
 
     def _take_conversation(self, name: str, row: Row | None) -> None:
         known = self._known
+        if row:
+            known.keys[row[0]] = row[-1]
         if name not in known.conversations:
             found = conversations.restore(name, row[:-2]) if row else Conversation(name)
             known.conversations[name] = found
-            if row:
-                known.keys[found.token] = row[-1]
             if not (row and row[-2]):
                 known.described.add(name)
 
@@ -194,7 +199,9 @@ class Fetcher:
 
         def take() -> None:
             found, entries = answer(), self._known.entries
-            waiters = {entries[at].id: set[int]() for at in positions if at in entries}
+            waiters: dict[str, set[int]] = {
+                entries[at].id: set() for at in positions if at in entries
+            }
             for waiter in found:
                 for wait in waiter.waits:
                     waiters.get(wait.name, set()).add(waiter.origin.entry)

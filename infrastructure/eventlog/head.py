@@ -14,8 +14,8 @@ from ebbstore.projections.view import Answer, Row
 
 _MOST_HELD = 2 * pages.PAGE_BYTES
 _END = (
-    f"SELECT e.*, {Keyring.wrapped_of(str(SALT))} FROM (SELECT 1) one"
-    f" LEFT JOIN ({chain.LAST_ROW}) e ON TRUE"
+    "SELECT run, link, digests, written, wrapped FROM secrets"
+    f" LEFT JOIN events ON run = (SELECT max(run) FROM events) WHERE token = {SALT}"
 )
 
 
@@ -27,7 +27,7 @@ def digest(cipher: Cipher, position: int, event: bytes) -> bytes:
 def ask_end(sql: Connection) -> Answer[Row]:
     """The chain's last row, and the wrapped salt, which changes with the host's key."""
     answer = sql.ask(_END)
-    return lambda: answer()[0]
+    return lambda: next(iter(answer()), (None,) * 5)
 
 
 class Head:

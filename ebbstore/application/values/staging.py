@@ -16,6 +16,7 @@ from ebbstore.domain.refs import (
     PART_BYTES,
     Attachment,
     Measure,
+    Scalar,
     is_inline,
     least_size,
     pieces,
@@ -45,7 +46,7 @@ def _is_small(value: object) -> bool:
             room -= len(each)
         elif isinstance(each, CONTAINERS) and (room := room - _MEMBER * len(each)) >= 0:
             left += [*each, *each.values()] if isinstance(each, dict) else each
-    return room >= 0 and isinstance(value, (str, *CONTAINERS))
+    return room >= 0 and isinstance(value, (str, Scalar, *CONTAINERS))
 
 
 def inline(value: object, limit: int) -> Prepared | None:

@@ -255,7 +255,8 @@ class Session(Deferring, psycopg.Connection[Any]):
     def ask(self, query: str, params: Params = (), /) -> Answer[list[Row]]:
         self.write_pending()
         self.send(query, params)
-        answered = self._asked[self._sent] = list[PGresult]()
+        answered: list[PGresult] = []
+        self._asked[self._sent] = answered
         if self._unsent_bytes > _FLUSH_BYTES:
             self._flush()
 
