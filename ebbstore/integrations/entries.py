@@ -29,9 +29,8 @@ def marked_entry(entry: Entry, mark: str) -> MarkedEntry | None:
     return None
 
 
-async def value_of(store: AsyncStore, item: MarkedEntry) -> Any:
-    """A new object each time."""
-    ref = item.ref
+async def value_of(store: AsyncStore, ref: Ref) -> Any:
+    """A new object each time. A small one costs no read."""
     if ref.truncated or ref.kind == "bytes":
         return await store.values.read(ref)
     return ref.preview if ref.kind == "text" else json.loads(ref.preview)

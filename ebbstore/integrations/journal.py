@@ -134,7 +134,7 @@ class Journal(ABC):
         try:
             if item.id in self.ahead:
                 raise ValueExpired(item.ref)
-            return await value_of(self.store, item)
+            return await value_of(self.store, item.ref)
         except ValueExpired:
             self.expiring.discard(item.id)
             raise
@@ -428,7 +428,7 @@ class Journals(Generic[J]):
             with suppress(NotFound):  # erased meanwhile
                 async for item in marked_newest_first(store, each.id, mark):
                     if "commit" in item.note:
-                        found[each.id] = _last(each, item.at, await value_of(store, item))
+                        found[each.id] = _last(each, item.at, await value_of(store, item.ref))
                         break
                 else:
                     self._note_foreign(each)

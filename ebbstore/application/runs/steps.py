@@ -31,7 +31,7 @@ class Steps:
     def __init__(
         self, runtime: Runtime, fence: Fence, operations: Operations, span: traces.AttemptSpan
     ) -> None:
-        self._span, self._tried = span, set[str]()
+        self._span, self._tried = span, set[str]()  # names that it may have written under
         self._runtime, self._fence, self._operations = runtime, fence, operations
         self._recorded = Recorded(runtime, fence)
 
@@ -58,7 +58,6 @@ class Steps:
         runtime, fence = self._runtime, self._fence
         async with self._operations.running("step", name, once) as operation:
             again = name in self._tried
-            self._tried.add(name)
             if not isinstance(found := await self._recorded.event("step", name), OutputRecorded):
                 is_new = fence.is_first and not again
                 look = partial(commands.step_result, fence=fence, name=name, is_new=is_new)
@@ -68,9 +67,11 @@ class Steps:
                 return await self.value(found)
             self._operations.work(operation)
             if once:
+                self._tried.add(name)
                 start = partial(commands.start_step, fence=fence, name=name)
                 await runtime.write(start, None, commands.to_read(fence))
             result = await runtime.outcome(function())
+            self._tried.add(name)
             recorded = await runtime.to_the_end(self._record(name, result, keep, hidden, again))
         is_exact = type(result) in (str, bytes) and not again
         return result if is_exact else await self.value(recorded)

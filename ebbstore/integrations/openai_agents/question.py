@@ -5,6 +5,7 @@ import json
 from hashlib import sha256
 
 from ebbstore import AsyncStore, Entry, Meta, Ref, Submission, ValueExpired
+from ebbstore.integrations.entries import value_of
 from ebbstore.integrations.session_items import MARK, Item, Packed, pack
 
 
@@ -55,7 +56,7 @@ def _as_text(value: object) -> str:
 async def _part(store: AsyncStore, ref: Ref) -> Item:
     name = ref.name or "attachment"
     try:
-        value = await store.values.read(ref)
+        value = await value_of(store, ref)
     except ValueExpired:
         return _text(f"[The file {name!r} has expired.]")
     if not isinstance(value, bytes):

@@ -1,6 +1,12 @@
 """Tools with which a model reads the rest of a result that it got as a preview."""
 
+import copy
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
 from agents import FunctionTool, function_tool
+from agents.tool_context import ToolContext
 
 from ebbstore import AsyncStore, InvalidInput, NotFound, Ref, ValueExpired
 from ebbstore.integrations.session_items import MARK
@@ -8,6 +14,7 @@ from ebbstore.toolkit import check_name, wrong_type
 
 _PAGE = 16 * 1024
 _MATCHES = 30
+_reach: ContextVar[tuple[AsyncStore, str]] = ContextVar("ebbstore output tools")
 
 
 def output_tools(store: AsyncStore, conversation: str) -> list[FunctionTool]:
@@ -16,7 +23,27 @@ def output_tools(store: AsyncStore, conversation: str) -> list[FunctionTool]:
         raise wrong_type("store", "an AsyncStore", store)
     check_name(conversation, "conversation")
 
+    def bound(shared: FunctionTool) -> FunctionTool:
+        async def invoke(context: ToolContext[Any], arguments: str) -> Any:
+            before = _reach.set((store, conversation))
+            try:
+                return await shared.on_invoke_tool(context, arguments)
+            finally:
+                _reach.reset(before)
+
+        tool = copy.copy(shared)
+        tool.on_invoke_tool = invoke
+        return tool
+
+    return list(map(bound, _tools()))
+
+
+@cache
+def _tools() -> list[FunctionTool]:
+    """Made once, since building their schemas would be a tenth of each turn."""
+
     async def find(handle: str) -> Ref:
+        store, conversation = _reach.get()
         output = await store.outputs.get(handle)
         if output.conversation != conversation or MARK not in (output.meta or {}):
             raise NotFound(handle)
@@ -45,7 +72,7 @@ def output_tools(store: AsyncStore, conversation: str) -> list[FunctionTool]:
         ref = await find(handle)
         if not 0 <= offset < ref.size:
             return f"The offset must be from 0 to {ref.size - 1}."
-        async with store.values.open(ref) as file:
+        async with _reach.get()[0].values.open(ref) as file:
             await file.seek(offset)
             data = await file.read(_PAGE + 3)
         start, end = _boundary(data, 0), _boundary(data, _PAGE)
@@ -61,7 +88,7 @@ def output_tools(store: AsyncStore, conversation: str) -> list[FunctionTool]:
             handle: The handle that came with the output's preview.
             text: The exact text to find, which is not a pattern.
         """
-        found = await store.values.grep(await find(handle), text, limit=_MATCHES + 1)
+        found = await _reach.get()[0].values.grep(await find(handle), text, limit=_MATCHES + 1)
         lines = [f"line {m.line}, offset {m.offset}: {m.excerpt}" for m in found[:_MATCHES]]
         if len(found) > _MATCHES:
             lines.append(f"[These are the first {_MATCHES} matches. There are more.]")
