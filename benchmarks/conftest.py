@@ -17,6 +17,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks import syncs
 from benchmarks.figures import Growth, Row
 from tests.conftest import require
 from tests.servers import Postgres
@@ -25,14 +26,16 @@ _rows: list[Row | Growth] = []
 
 
 class Bench:
-    def __init__(self, benchmark):
-        self._benchmark = benchmark
+    def __init__(self, benchmark, test, folders):
+        self._benchmark, self._test, self._folders = benchmark, test, folders
         self.small = benchmark.disabled
+        self.slow = syncs.MODE == syncs.SLOW
 
-    def size(self, full, small):
-        return small if self.small else full
+    def size(self, full, small, slow=None):
+        """`slow` takes the place of `full` where syncs are slow, to keep the run short."""
+        return small if self.small else slow if self.slow and slow else full
 
-    def race(self, sides, rounds, check):
+    def race(self, sides, rounds, check, clock=time.perf_counter):
         """Seconds per round for each side. `sides` maps a name to a function of the round.
 
         That function prepares and returns the work, and only the work is timed. `check` gets the
@@ -45,9 +48,9 @@ class Bench:
             start = number % len(order)
             for name in order[start:] + order[:start]:
                 work = sides[name](number)
-                began = time.perf_counter()
+                began = clock()
                 result = work()
-                times[name].append(time.perf_counter() - began)
+                times[name].append(clock() - began)
                 check(name, number, result)
                 del result
 
@@ -56,6 +59,14 @@ class Bench:
         gc.collect()
         self._benchmark.pedantic(one_round, rounds=rounds)
         return times
+
+    def again(self, times, mode=syncs.SLOW):
+        """What `times` is when this same test runs in a child process, with other syncs."""
+        folder = self._folders.mktemp("syncs")
+        if syncs.MODE:
+            syncs.hand_back(times, folder)
+            return times
+        return syncs.times_in_child(self._test, mode, folder, self.small)
 
     def once(self, measure):
         return self._benchmark.pedantic(measure, rounds=1)
@@ -66,11 +77,11 @@ class Bench:
 
 
 @pytest.fixture
-def bench(benchmark):
+def bench(benchmark, request, tmp_path_factory):
     # Or a full collection, over all the frameworks that earlier benchmarks loaded, would be timed.
     gc.collect()
     gc.freeze()
-    return Bench(benchmark)
+    return Bench(benchmark, request.node.nodeid, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
@@ -91,7 +102,7 @@ def _table(headings, rows):
     table = Table(*headings, box=box.MARKDOWN)
     for row in rows:
         table.add_row(*row.cells())
-    console = Console(width=220, markup=False, color_system=None)
+    console = Console(width=260, markup=False, color_system=None)
     with console.capture() as captured:
         console.print(table)
     return "\n" + captured.get()

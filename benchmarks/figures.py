@@ -2,14 +2,15 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 LINK = 0.005  # seconds for a round trip to a server in another zone
+NEAR_LINK = 0.002  # and to one nearby
 
 
 @dataclass(frozen=True)
 class Row:
-    HEADINGS = ("Work", "Beside", "ebbstore", "Theirs", "Ratio", "Target", "Met")
+    HEADINGS = ("Work", "Beside", "ebbstore", "Theirs", "Ratio", "Target", "Met", "With 1 ms syncs")
 
     work: str
     beside: str
@@ -18,10 +19,17 @@ class Row:
     ratio: str = ""
     target: str = ""
     met: bool | None = None
+    slow: str = ""
+
+    def with_slow_syncs(self, ours, theirs, target=None):
+        ratio = median(theirs) / median(ours)
+        goal = "" if target is None else f" (>= {target}: {'yes' if ratio >= target else 'no'})"
+        return replace(self, slow=f"{ratio:.2f}x{goal}")
 
     def cells(self):
         met = {True: "yes", False: "no", None: ""}[self.met]
-        return self.work, self.beside, self.ours, self.theirs, self.ratio, self.target, met
+        figures = self.ours, self.theirs, self.ratio
+        return self.work, self.beside, *figures, self.target, met, self.slow
 
 
 @dataclass(frozen=True)

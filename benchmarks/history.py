@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import os
 import sqlite3
 import sysconfig
 from pathlib import Path
@@ -10,8 +11,9 @@ from tempfile import TemporaryDirectory
 
 from ebbstore import Store
 from ebbstore.importers import import_file
-from tests.support import TRANSCRIPTS
+from tests import support
 
+TRANSCRIPTS = Path(os.environ.get("EBBSTORE_TRANSCRIPTS") or support.TRANSCRIPTS)
 OUTPUT_CHARACTERS = 65_536
 TURNS = 12
 OUTPUTS_PER_TURN = 6
@@ -69,14 +71,18 @@ def as_items(entries, copy):
             yield {"role": entry.role, "content": f"{copy} {text}"}
 
 
+def write_singly(store, conversation, entries):
+    return [
+        store.outputs.record(conversation, value, tool="read_file")
+        if role == "tool"
+        else store.messages.append(conversation, role, value)
+        for role, value in entries
+    ]
+
+
 def write_store(store, conversation, entries):
     with store.batch():
-        return [
-            store.outputs.record(conversation, value, tool="read_file")
-            if role == "tool"
-            else store.messages.append(conversation, role, value)
-            for role, value in entries
-        ]
+        return write_singly(store, conversation, entries)
 
 
 def connect(path):
@@ -91,8 +97,9 @@ class Inline:
     def __init__(self, path):
         self.connection = connect(path)
         self.connection.executescript(
-            "CREATE TABLE entries (id INTEGER PRIMARY KEY, conversation TEXT, data TEXT);"
-            "CREATE INDEX entries_by_conversation ON entries (conversation, id);"
+            "CREATE TABLE IF NOT EXISTS entries"
+            " (id INTEGER PRIMARY KEY, conversation TEXT, data TEXT);"
+            "CREATE INDEX IF NOT EXISTS entries_by_conversation ON entries (conversation, id);"
         )
 
     def write(self, conversation, entries):

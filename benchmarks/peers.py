@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from eventsourcing.application import Application
 from eventsourcing.domain import Aggregate, event
 
+from tests.support import sql
+
 STEPS = 10
 
 
@@ -28,6 +30,17 @@ async def in_tasks(life, messages, tasks):
         return [await life(message) for message in messages[n::tasks]]
 
     return [result for done in await asyncio.gather(*map(share, range(tasks))) for result in done]
+
+
+def new_database(server, name):
+    """For peers that cannot be given a schema of their own."""
+    sql(f"{server.url}?schema=public", f"CREATE DATABASE {name}")
+    return server.url.removesuffix("postgres") + name
+
+
+def dbos_config(url):
+    quiet = {"log_level": "ERROR", "run_admin_server": False, "enable_otlp": False}
+    return {"name": "bench", "system_database_url": url, **quiet}
 
 
 class Huey:
@@ -55,8 +68,7 @@ class Dbos:
         from dbos import DBOS
         from dbos._dbos import _get_dbos_instance
 
-        config = {"name": "bench", "system_database_url": f"sqlite:///{path}", "log_level": "ERROR"}
-        DBOS(config={**config, "run_admin_server": False, "enable_otlp": False, **options})
+        DBOS(config=dbos_config(f"sqlite:///{path}") | options)
 
         @DBOS.workflow()
         def echo(message):

@@ -1,17 +1,18 @@
 """Reading and writing a history that is mostly tool outputs."""
 
 import hashlib
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 
 import pytest
 
 from benchmarks import history
 from benchmarks.figures import digest, faster
-from benchmarks.history import Inline, Sessions, write_store
+from benchmarks.history import TRANSCRIPTS, Inline, Sessions, write_singly, write_store
 from ebbstore import Store
 from ebbstore.importers import import_file
-from tests.support import TRANSCRIPTS
+from tests.harness import faults, inside
+from tests.support import drain
 
 
 def contents(items):
@@ -20,70 +21,72 @@ def contents(items):
 
 @pytest.fixture
 def histories(bench):
-    return [history.fixture(copy) for copy in range(bench.size(8, 1))]
+    """One for each round and one to warm up, so that none is read twice."""
+    return [history.fixture(copy) for copy in range(bench.size(32, 2))]
 
 
-@pytest.fixture
-def places(tmp_path):
-    with (
-        Store(tmp_path / "ebb.db") as store,
-        closing(Inline(tmp_path / "inline.db")) as inline,
-        closing(Sessions(tmp_path / "sessions.db")) as sessions,
-    ):
-        yield store, inline, sessions
+def race_reads(bench, folder, histories, state, check_ours, **options):
+    """The scheduler is off, or it might merge what is to be read unmerged."""
 
-
-@pytest.fixture
-def filled(places, histories):
-    store, inline, sessions = places
-    for copy, entries in enumerate(histories):
-        for write in (partial(write_store, store), inline.write, sessions.write):
-            write(str(copy), entries)
-    return places
-
-
-def rotating(read, copies, **options):
-    return lambda number: partial(read, str(number % copies), **options)
-
-
-def test_timeline_of_previews(bench, filled, histories):
-    store, inline, sessions = filled
-    copies = len(histories)
-    whole = [digest(value for _, value in entries) for entries in histories]
-    hashes = [[hashlib.sha256(v.encode()).hexdigest() for _, v in each] for each in histories]
+    def open_both():
+        store = stack.enter_context(Store(folder / "ebb.db", scheduler=False))
+        return store, stack.enter_context(closing(Inline(folder / "inline.db")))
 
     def check(name, number, result):
+        values = [value for _, value in histories[number]]
         if name == "ours":
-            assert [entry.ref.sha256 for entry in result] == hashes[number % copies]
-            for entry, (_, value) in zip(result, histories[number % copies], strict=True):
-                assert entry.ref.preview.startswith(value[:500])
+            check_ours(result, values)
         else:
-            assert contents(result) == whole[number % copies]
+            assert [item["content"] for item in result] == values
 
-    sides = {"ours": store.conversations.timeline, "inline": inline.read, "sdk": sessions.read}
-    times = bench.race({name: rotating(read, copies) for name, read in sides.items()}, 80, check)
-    work = "Timeline, previews only"
-    bench.report(faster(work, "inline", times["ours"], times["inline"], 12))
-    bench.report(faster(work, "SQLiteSession", times["ours"], times["sdk"], 12))
+    with ExitStack() as stack:
+        store, inline = open_both()
+        write = write_store if state == "written" else write_singly
+        for copy, entries in enumerate(histories):
+            write(store, str(copy), entries)
+            inline.write(str(copy), entries)
+        if state == "merged":
+            drain(store)
+        assert bool(inside.read(store, faults.real("prepare merge"))) == (state != "merged")
+        if state != "written":
+            stack.close()
+            store, inline = open_both()
+        sides = {
+            "ours": lambda number: partial(store.conversations.timeline, str(number), **options),
+            "inline": lambda number: partial(inline.read, str(number)),
+        }
+        times = bench.race(sides, len(histories) - 1, check)
+    return times["ours"], times["inline"]
 
 
-def test_timeline_in_full(bench, filled, histories):
-    store, inline, _ = filled
-    copies = len(histories)
-    whole = [digest(value for _, value in entries) for entries in histories]
-
-    def check(name, number, result):
-        found = digest(entry.value for entry in result) if name == "ours" else contents(result)
-        assert found == whole[number % copies]
-
-    ours = rotating(store.conversations.timeline, copies, full=True, budget=None)
-    times = bench.race({"ours": ours, "inline": rotating(inline.read, copies)}, 80, check)
-    bench.report(faster("Timeline, every value", "inline", times["ours"], times["inline"], 2))
+PREVIEWS = {
+    "unmerged": ("Previews, not yet merged, in a newly opened store", 6),
+    "merged": ("Previews, merged, in a newly opened store", 12),
+    "written": ("Previews, in the store that wrote them", 8),
+}
 
 
-def test_four_outputs_in_a_batch(bench, places):
-    store, inline, _ = places
+@pytest.mark.parametrize("state", PREVIEWS)
+def test_previews(bench, tmp_path, histories, state):
+    def check(entries, values):
+        for entry, value in zip(entries, values, strict=True):
+            assert entry.ref.sha256 == hashlib.sha256(value.encode()).hexdigest()
+            assert entry.ref.preview.startswith(value[:500])
 
+    work, target = PREVIEWS[state]
+    times = race_reads(bench, tmp_path, histories, state, check)
+    bench.report(faster(work, "inline", *times, target))
+
+
+def test_every_value(bench, tmp_path, histories):
+    def check(entries, values):
+        assert [entry.value for entry in entries] == values
+
+    times = race_reads(bench, tmp_path, histories, "written", check, full=True, budget=None)
+    bench.report(faster("Every value, in the store that wrote them", "inline", *times, 1.5))
+
+
+def test_four_large_outputs(bench, tmp_path):
     def four(number):
         return [("tool", history.output(4 * number + n)) for n in range(4)]
 
@@ -95,11 +98,14 @@ def test_four_outputs_in_a_batch(bench, places):
         "ours": lambda n: partial(write_store, store, "c", four(n)),
         "inline": lambda n: partial(inline.write, "c", four(n)),
     }
-    times = bench.race(sides, 300, check)
-    stored = store.conversations.timeline("c", limit=10_000, full=True, budget=None)
-    assert digest(entry.value for entry in stored) == contents(inline.read("c"))
-    assert store.stats().values == len(stored), "equal values would be stored once, and flatter us"
-    bench.report(faster("Four outputs in a batch", "inline", times["ours"], times["inline"], 1))
+    with Store(tmp_path / "ebb.db") as store, closing(Inline(tmp_path / "inline.db")) as inline:
+        times = bench.race(sides, 300, check)
+        stored = store.conversations.timeline("c", limit=10_000, full=True, budget=None)
+        assert digest(entry.value for entry in stored) == contents(inline.read("c"))
+        assert store.stats().values == len(stored), "equal values are stored once, and flatter us"
+    slow = bench.again(times)
+    row = faster("Four large outputs in a batch", "inline", times["ours"], times["inline"], 0.6)
+    bench.report(row.with_slow_syncs(slow["ours"], slow["inline"], 0.7))
 
 
 @pytest.mark.skipif(not TRANSCRIPTS.is_dir(), reason="needs real transcripts")

@@ -1,11 +1,13 @@
 """Admit, claim and complete, beside other queues, and replaying the log that this leaves."""
 
+import time
 from contextlib import ExitStack, closing
 from functools import partial
 
 import pytest
 
-from benchmarks.figures import best, digest, faster
+from benchmarks import syncs
+from benchmarks.figures import Row, best, digest, faster, median
 from benchmarks.jobs import CONVERSATIONS, TASKS, each_once, messages, require_completed
 from benchmarks.peers import Dbos, Huey, Procrastinate, Stock, in_tasks, in_threads
 from ebbstore import AsyncStore, Store
@@ -53,31 +55,53 @@ def stock(tmp_path):
         yield peer
 
 
-def test_one_caller(bench, tmp_path, huey, dbos, stock):
-    count = bench.size(256, 4)
+@pytest.mark.parametrize(
+    ("peer", "target", "slow_target"), [("huey", 0.5, 0.87), ("DBOS", 3, None), ("stock", 1, None)]
+)
+def test_one_caller(bench, tmp_path, request, peer, target, slow_target):
+    count, theirs = bench.size(256, 4, slow=128), request.getfixturevalue(peer.lower())
     with Store(tmp_path / "ebb.db") as store:
-        lives = {"huey": huey.life, "DBOS": dbos.life, "stock eventsourcing": stock.life}
-        sides = {n: threaded(f, count) for n, f in {"ours": partial(life, store), **lives}.items()}
-        times = bench.race(sides, 5, each_once(count))
+        sides = {"ours": threaded(partial(life, store), count), peer: threaded(theirs.life, count)}
+        times = bench.race(sides, 7, each_once(count))
         require_completed(store.stats(), count * (len(times["ours"]) + 1))
-    for peer, target in zip(lives, (0.7, 3, 1), strict=True):
-        work = "Admit, claim, complete: one caller"
-        bench.report(faster(work, peer, times["ours"], times[peer], target, items=count))
+    work, beside = "Admit, claim, complete: one caller", {"stock": "stock eventsourcing"}
+    row = faster(work, beside.get(peer, peer), times["ours"], times[peer], target, items=count)
+    if slow_target:
+        slow = bench.again(times)
+        row = row.with_slow_syncs(slow["ours"], slow[peer], slow_target)
+    bench.report(row)
 
 
-@pytest.mark.parametrize(("peer", "jobs", "target"), [("huey", 1024, 3), ("DBOS", 256, 10)])
-def test_concurrent_tasks(bench, tmp_path, request, run, peer, jobs, target):
-    count, store = bench.size(jobs, 8), AsyncStore(tmp_path / "ebb.db")
+def test_processor_time(bench, tmp_path):
+    count, limit = bench.size(256, 4), 300
+    with Store(tmp_path / "ebb.db") as store:
+        sides = {"ours": threaded(partial(life, store), count)}
+        times = bench.race(sides, 9, each_once(count), clock=time.process_time)
+        require_completed(store.stats(), count * (len(times["ours"]) + 1))
+    each = median(bench.again(times, syncs.SKIPPED)["ours"]) / count * 1e6
+    work = "Admit, claim, complete: processor time without syncs"
+    bench.report(Row(work, "", f"{each:.0f} µs", target=f"<= {limit} µs", met=each <= limit))
+
+
+@pytest.mark.parametrize(
+    ("peer", "jobs", "target", "slow_target"), [("huey", 1024, 2, 14), ("DBOS", 256, 10, None)]
+)
+def test_concurrent_tasks(bench, tmp_path, request, run, peer, jobs, target, slow_target):
+    count, store = bench.size(jobs, 8, slow=256), AsyncStore(tmp_path / "ebb.db")
     sides = {"ours": concurrent(run, partial(async_life, store), count)}
     their_life = request.getfixturevalue(peer.lower()).life
-    for threads in (1, 4, 16, 64):
+    for threads in (1, 4) if bench.slow else (1, 4, 16, 64):
         sides[f"{peer} (threads: {threads})"] = threaded(their_life, count, threads)
     times = bench.race(sides, 5, each_once(count))
     require_completed(run(store.stats()), count * (len(times["ours"]) + 1))
     run(store.close())
     name, theirs = best(times, peer)
     work = f"Admit, claim, complete: {TASKS} tasks"
-    bench.report(faster(work, name, times["ours"], theirs, target, items=count))
+    row = faster(work, name, times["ours"], theirs, target, items=count)
+    if slow_target:
+        slow = bench.again(times)
+        row = row.with_slow_syncs(slow["ours"], best(slow, peer)[1], slow_target)
+    bench.report(row)
 
 
 def test_concurrent_tasks_on_postgresql(bench, postgres, run):

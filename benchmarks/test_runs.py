@@ -8,9 +8,11 @@ from functools import partial
 
 import pytest
 
-from benchmarks.figures import digest, faster, no_slower
-from benchmarks.peers import STEPS, Dbos, in_tasks, in_threads, tool
+from benchmarks import fleet
+from benchmarks.figures import NEAR_LINK, bounded, digest, faster, no_slower
+from benchmarks.peers import STEPS, Dbos, in_tasks, in_threads, new_database, tool
 from ebbstore import AsyncStore, Store, Suspended, Worker
+from tests.postgres.proxy import slow_link
 
 IDLE = 0.05  # seconds, off the clock, for each side to come to rest in its wait
 
@@ -42,6 +44,88 @@ def test_a_run_of_ten_steps(bench, tmp_path):
         times = bench.race({"ours": side(partial(run, store)), "DBOS": side(dbos.run)}, 5, check)
         assert store.stats().events == (3 + STEPS) * count * (len(times["ours"]) + 1)
     bench.report(faster("A run of ten steps", "DBOS", times["ours"], times["DBOS"], 3, items=count))
+
+
+def test_runs_from_four_processes(bench, postgres):
+    count, size, direct = bench.size(384, 4), bench.size(4, 2), new_database(postgres, "fleet")
+
+    def side(share):
+        return lambda number: partial(share, messages(number, count))
+
+    def check(name, number, results):
+        assert sorted(results) == sorted(messages(number, count))
+        for message, result in results.items():
+            if name == "ours":
+                assert result == "completed"
+                result = [entry.value for entry in store.conversations.timeline(message)[1:]]
+            assert result == [tool(message, n) for n in range(fleet.STEPS)]
+
+    with (
+        Store(f"{direct}?schema=ebb", scheduler=False) as store,
+        slow_link(direct, NEAR_LINK) as url,
+        fleet.fleet("ours", f"{url}?schema=ebb", size) as ours,
+        fleet.fleet("DBOS", url, size) as theirs,
+    ):
+        times = bench.race({"ours": side(ours), "DBOS": side(theirs)}, 3, check)
+    work = "Runs of three steps from four processes, PostgreSQL over 2 ms"
+    bench.report(faster(work, "DBOS", times["ours"], times["DBOS"], 2, items=count))
+
+
+async def seconds_to_settle(path, handle, attend=None):
+    """From admitting one run until it has completed. `attend` gets each of its states."""
+    async with AsyncStore(path) as store, Worker(store, handle, concurrency=64):
+        began = time.perf_counter()
+        sent = await store.submissions.admit("root", "root")
+        async for seen in store.submissions.follow(sent.id):
+            if attend:
+                await attend(store, seen)
+        seconds = time.perf_counter() - began
+        assert (seen.state, seen.attempts) == ("completed", 1)
+    return seconds
+
+
+def test_a_parent_of_many_children(bench, tmp_path):
+    names, ran, outcomes = [f"child {n}" for n in range(bench.size(1000, 5))], [], []
+
+    async def handle(attempt):
+        if (name := attempt.submission.conversation) != "root":
+            ran.append(name)
+            return
+        children = [await attempt.spawn(name, name, "work") for name in names]
+        outcomes.extend(await asyncio.gather(*(attempt.wait_settled(c.id) for c in children)))
+
+    seconds = bench.once(lambda: asyncio.run(seconds_to_settle(tmp_path / "ebb.db", handle)))
+    assert sorted(ran) == sorted(names)
+    assert [(o.conversation, o.state) for o in outcomes] == [(n, "completed") for n in names]
+    bench.report(bounded("A parent of 1,000 children", seconds, "s"))
+
+
+def test_a_long_run_with_many_waits(bench, tmp_path):
+    waits, between = bench.size(200, 3), 25
+    ran, starts, signalled = [], [], set()
+
+    async def step(number):
+        ran.append(number)
+        return tool("root", number)
+
+    async def handle(attempt):
+        starts.append(attempt.number)
+        for wait in range(waits):
+            for n in range(wait * between, (wait + 1) * between):
+                assert await attempt.step(f"step {n}", partial(step, n)) == tool("root", n)
+            assert await attempt.wait_for(str(wait)) == wait
+
+    async def answer(store, seen):
+        """Only once the run waits, so that each signal makes it replay."""
+        if seen.state == "waiting":
+            for name in {wait.name for wait in seen.waits} - signalled:
+                signalled.add(name)
+                await store.submissions.signal(seen.id, name, int(name))
+
+    path = tmp_path / "ebb.db"
+    seconds = bench.once(lambda: asyncio.run(seconds_to_settle(path, handle, answer)))
+    assert (ran, len(starts)) == (list(range(waits * between)), waits + 1)
+    bench.report(bounded("A run of 5,000 steps with 200 waits", seconds, "s"))
 
 
 def ask(attempt):

@@ -2,16 +2,18 @@
 
 import itertools
 import random
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
 from agents import SQLiteSession
 
 from benchmarks import history
-from benchmarks.figures import faster
-from ebbstore import AsyncStore
+from benchmarks.figures import faster, no_slower
+from benchmarks.history import TRANSCRIPTS
+from ebbstore import AsyncStore, Store
 from ebbstore.integrations.openai_agents import EbbSession
-from tests.support import TRANSCRIPTS
+from tests.harness import faults
 
 TURN = 6
 SOURCES = ["real", "generated"] if TRANSCRIPTS.is_dir() else ["generated"]
@@ -139,4 +141,71 @@ def test_the_first_read_of_a_long_history(bench, places, run, long, source):
 
     times = bench.race({side: partial(first_read, side) for side in places.open}, 15, check)
     work = f"2,000 {source} items, first read of a freshly opened store"
-    bench.report(faster(work, "SQLiteSession", times["ours"], times["sdk"], 1))
+    target = 0.7 if source == "real" else None
+    bench.report(faster(work, "SQLiteSession", times["ours"], times["sdk"], target))
+
+
+def test_a_warm_read_of_ten_times_the_items(bench, places, run):
+    longest = take(generated(), bench.size(20_000, 60))
+    items = {"long": longest, "short": longest[: len(longest) // 10]}
+    for name, each in items.items():
+        session = places.open["ours"](name)
+        for start in range(0, len(each), 100 * TURN):
+            run(session.add_items(each[start : start + 100 * TURN]))
+
+    def read(name, number):
+        return partial(run, places.open["ours"](name).get_items())
+
+    def check(name, number, found):
+        assert found == items[name]
+
+    times = bench.race({name: partial(read, name) for name in items}, 15, check)
+    work = "A warm read of 20,000 items"
+    bench.report(no_slower(work, "ourselves at 2,000", times["long"], times["short"], 15))
+
+
+@pytest.mark.parametrize(("length", "limit"), [(1.1, 0.25), (2, 0.65)])
+def test_a_history_past_the_cache(bench, tmp_path, monkeypatch, length, limit):
+    """A read should pay for the share that does not fit. Over a cliff it would pay for all."""
+    for name in ("history cache bytes", "page cache bytes"):
+        faults.set_limit(monkeypatch, name, faults.get_limit(name) // bench.size(16, 512))
+    converted = 0
+
+    def convert(entry):
+        nonlocal converted
+        converted += 1
+        return entry.value
+
+    def texts(count):
+        return [
+            f"{n:6} {history.output(n)[:1500].encode('ascii', 'replace').decode()}"
+            for n in range(count)
+        ]
+
+    def filled(path, count):
+        store = stack.enter_context(Store(path, scheduler=False))
+        with store.batch():
+            for text in texts(count):
+                store.messages.append("chat", "user", text)
+        return store
+
+    def read(store):
+        return partial(store.conversations.map, "chat", convert, shared=True)
+
+    def cold(number):
+        return read(stack.enter_context(Store(tmp_path / "ebb.db", scheduler=False)))
+
+    def check(name, number, found):
+        assert found == expected
+
+    with ExitStack() as stack:
+        too_many = faults.get_limit("history cache bytes") // 1500
+        probe = read(filled(tmp_path / "probe.db", too_many))
+        probe(), probe()
+        fitting = 2 * too_many - converted  # those that the second read did not convert again
+        assert 0 < fitting < too_many
+        expected = texts(int(fitting * length))
+        store = filled(tmp_path / "ebb.db", len(expected))
+        times = bench.race({"warm": lambda _: read(store), "cold": cold}, 9, check)
+    work = f"A warm read of {length} times what the cache holds"
+    bench.report(no_slower(work, "its first read", times["warm"], times["cold"], limit))

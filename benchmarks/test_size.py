@@ -9,10 +9,10 @@ import pytest
 
 from benchmarks import history
 from benchmarks.figures import bounded, smaller
-from benchmarks.history import Inline, as_items, transcripts, write_store
+from benchmarks.history import TRANSCRIPTS, Inline, as_items, transcripts, write_store
 from ebbstore import AsyncStore, Store
 from ebbstore.integrations.openai_agents import EbbSession
-from tests.support import TRANSCRIPTS, Clock, drain, sql
+from tests.support import Clock, drain, sql
 
 EVENT_RESIDUE, CONVERSATION_RESIDUE = 64, 300
 

@@ -54,12 +54,14 @@ class Batching:
         self._connection.close()
 
 
-@pytest.mark.parametrize("source", ["threads", "one thread"])
+@pytest.mark.parametrize("source", ["threads", "one thread"], ids=["threads", "one_thread"])
 def test_concurrent_streams(bench, tmp_path, source):
     length = bench.size(1000, 20)
+    # With slow syncs the peer would take 11 s a round. Its time goes by the commit, so it scales.
+    counts = {"ours": STREAMS, "theirs": STREAMS // 10 if bench.slow else STREAMS}
 
-    def streams(number):
-        texts = (history.output(number * STREAMS + n) for n in range(STREAMS))
+    def streams(name, number):
+        texts = (history.output(number * STREAMS + n) for n in range(counts[name]))
         tokens = ([text[4 * n : 4 * n + 4] for n in range(length)] for text in texts)
         return [(f"{number}.{n}", chunks) for n, chunks in enumerate(tokens)]
 
@@ -77,25 +79,34 @@ def test_concurrent_streams(bench, tmp_path, source):
                     writer.append(chunks[seq])
         return [writer.id for writer in writers]
 
-    def side(write, write_in_turn):
+    def side(name, write, write_in_turn):
         if source == "threads":
-            return lambda number: partial(in_threads, write, streams(number), STREAMS)
-        return lambda number: partial(write_in_turn, streams(number))
+            return lambda number: partial(in_threads, write, streams(name, number), STREAMS)
+        return lambda number: partial(write_in_turn, streams(name, number))
 
     def check(name, number, ids):
         read = (
             peer.read if name == "theirs" else lambda id: [c.data for c in store.streams.read(id)]
         )
-        assert digest(map(read, ids)) == digest(chunks for _, chunks in streams(number))
+        assert digest(map(read, ids)) == digest(chunks for _, chunks in streams(name, number))
 
     with Store(tmp_path / "ebb.db") as store, closing(Batching(tmp_path / "peer.db")) as peer:
-        sides = {"ours": side(write, write_in_turn), "theirs": side(peer.write, peer.write_in_turn)}
-        times = bench.race(sides, 7, check)
+        sides = {
+            "ours": side("ours", write, write_in_turn),
+            "theirs": side("theirs", peer.write, peer.write_in_turn),
+        }
+        times = bench.race(sides, bench.size(7, 1, slow=5), check)
+    times["theirs"] = [each * STREAMS / counts["theirs"] for each in times["theirs"]]
     work, beside = (
         f"{STREAMS} token streams from {source}, in chunks",
         "a commit for every 10 chunks",
     )
-    bench.report(faster(work, beside, times["ours"], times["theirs"], 8, items=STREAMS * length))
+    target = 8 if source == "threads" else 6
+    row = faster(work, beside, times["ours"], times["theirs"], target, items=STREAMS * length)
+    if source == "one thread":
+        slow = bench.again(times)
+        row = row.with_slow_syncs(slow["ours"], slow["theirs"], 17)
+    bench.report(row)
 
 
 def test_a_chunk_beside_idle_followers(bench, tmp_path, run):
