@@ -2,7 +2,10 @@
 
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from hashlib import sha256
+from itertools import chain, count, repeat
+from operator import itemgetter
 from typing import NamedTuple
 
 import zstandard
@@ -45,11 +48,18 @@ class Chained(NamedTuple):
     link: bytes
 
 
-def _link(before: bytes, position: int, entry: bytes, name: bytes | None) -> bytes:
-    if name is None:
-        return sha256(before + entry).digest()
-    covered = b"%d %b %d" % (position, name, int.from_bytes(entry[:_TOKEN_BYTES]))
-    return sha256(before + entry[_TOKEN_BYTES:] + covered).digest()
+_chained = partial(tuple.__new__, Chained)  # its own __new__ runs Python
+_TOKEN, _DIGEST = itemgetter(slice(_TOKEN_BYTES)), itemgetter(slice(_TOKEN_BYTES, None))
+
+
+def _covered(position: int, entry: bytes, name: bytes) -> bytes:
+    """What the link of an event of format 1 covers. That of a later one covers its entry."""
+    return b"%b%d %b %d" % (
+        entry[_TOKEN_BYTES:],
+        position,
+        name,
+        int.from_bytes(entry[:_TOKEN_BYTES]),
+    )
 
 
 def _damaged(fault: str) -> StoreCorrupt:
@@ -75,7 +85,8 @@ class End:
                 self._digests, self._names = b"", []
             entry = token.to_bytes(_TOKEN_BYTES) + digest
             self.position += 1
-            self.link = _link(self.link, self.position, entry, name)
+            covered = entry if name is None else _covered(self.position, entry, name)
+            self.link = sha256(self.link + covered).digest()
             self._digests += entry
             if name:
                 self._names.append(name)
@@ -131,17 +142,15 @@ def read(
 
 def _events(start: int, link: bytes, digests: bytes, format1: bytes | None) -> list[Chained]:
     try:
-        names = iter(zstandard.decompress(format1).split(b"\n") if format1 else ())
-        events = []
-        for position, offset in enumerate(range(0, len(digests), _WIDTH), start):
-            entry, name = digests[offset : offset + _WIDTH], next(names, None)
-            link = _link(link, position, entry, name)
-            token = int.from_bytes(entry[:_TOKEN_BYTES])
-            chained = position, token, entry[_TOKEN_BYTES:], name, link
-            events.append(tuple.__new__(Chained, chained))  # its own __new__ runs Python
+        entries = [digests[at : at + _WIDTH] for at in range(0, len(digests), _WIDTH)]
+        names = zstandard.decompress(format1).split(b"\n") if format1 else []
+        covered = [*map(_covered, count(start), entries, names), *entries[len(names) :]]
+        links = [link := sha256(link + each).digest() for each in covered]
+        tokens = map(int.from_bytes, map(_TOKEN, entries))
+        columns = count(start), tokens, map(_DIGEST, entries), chain(names, repeat(None)), links
+        return list(map(_chained, zip(*columns, strict=False)))
     except (zstandard.ZstdError, TypeError, MemoryError):
         return []
-    return events
 
 
 def has_rows_before_the_start(sql: Connection) -> bool:

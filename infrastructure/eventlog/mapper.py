@@ -9,7 +9,7 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from functools import cache
 from hashlib import sha256
-from typing import Any, NamedTuple, TypedDict, cast, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, TypedDict, get_args, get_origin, get_type_hints
 
 import msgspec
 import orjson
@@ -80,7 +80,8 @@ def fields_of(topic: str, content: bytes) -> Fields:
     """An event as plain JSON, in its class's present version. Raises one of UNREADABLE."""
     line, _, body = content.partition(b"\n")
     fields: Fields = orjson.loads(line)
-    if fields.pop("salt", None):  # of format 1
+    if "salt" in fields:  # of format 1
+        del fields["salt"]
         fields.pop("mask", None)
     if "copied" in fields and "at" not in fields:
         fields["at"] = fields["timestamp"]
@@ -88,7 +89,8 @@ def fields_of(topic: str, content: bytes) -> Fields:
         fields["exact"] = exact
     if "meta" in fields:
         fields["meta"] = from_json(fields["meta"])
-    _upcast(EVENT_TYPES[topic], fields)
+    if EVENT_TYPES[topic].class_version > 1 or "class_version" in fields:
+        _upcast(EVENT_TYPES[topic], fields)
     return fields
 
 
@@ -163,7 +165,8 @@ def summary(event: bytes) -> Summary:
         _upcast(event_type, fields := orjson.loads(line))
         found = msgspec.convert(fields, Summary)
     found.id, found.kind = id.decode(), kind
-    if ref := cast("Fields | None", found.ref):
+    ref: Any = found.ref
+    if ref:
         found.text = _complete(ref, body) or (None if ref["truncated"] else ref["preview"])
     return found
 
@@ -198,7 +201,6 @@ def _make_wait(fields: Fields) -> Wait:
     return Wait(fields["kind"], fields["name"], fields["until"] and _parse_time(fields["until"]))
 
 
-@cache
 def defaults(topic: str) -> Fields:
     """The fields that an event's content may lack: those that are None, or newer than it."""
     fields = dataclasses.fields(EVENT_TYPES[topic])

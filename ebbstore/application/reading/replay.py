@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 from ebbstore.application.runtime import Feed, Runtime
@@ -16,15 +16,16 @@ from ebbstore.infrastructure.eventlog.tail import Tail
 T = TypeVar("T")
 
 
+@cache
+def _blank(topic: str) -> mapper.Fields:
+    return {"id": "", "version": 0, **mapper.defaults(topic)}
+
+
 def log_entry(row: log.Logged) -> LogEntry:
     id, version, topic, content, position = row
     try:
-        data = {
-            "id": id,
-            "version": version,
-            **mapper.defaults(topic),
-            **mapper.fields_of(topic, content),
-        }
+        data = _blank(topic) | mapper.fields_of(topic, content)
+        data["id"], data["version"] = id, version
         fields = {
             "position": position,
             "conversation": data.pop("conversation") or None,
