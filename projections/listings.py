@@ -61,10 +61,18 @@ def count(sql: Sql, name: Listing, now: datetime) -> int:
     return sum(int(rows[0][0]) for rows in counts)
 
 
+def _claimable(sql: Sql, queues: Sequence[str], after: int, limit: int) -> _Range:
+    rows = f"{_ROWS} lane = 'runnable' AND {_IN_QUEUE}"
+    return _first([(rows, [queue_hash(sql, name)]) for name in set(queues)], after, limit)
+
+
 def ask_claimable(sql: Sql, queues: Sequence[str], after: int, limit: int) -> Answer[list[Row]]:
     """The positions of the oldest runnable ones."""
-    rows = f"{_ROWS} lane = 'runnable' AND {_IN_QUEUE}"
-    return sql.ask(*_first([(rows, [queue_hash(sql, name)]) for name in set(queues)], after, limit))
+    return sql.ask(*_claimable(sql, queues, after, limit))
+
+
+def claimable(sql: Sql, queues: Sequence[str], limit: int) -> Query:
+    return _page(*_claimable(sql, queues, 0, limit))
 
 
 def matching(

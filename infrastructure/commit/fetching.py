@@ -65,8 +65,8 @@ class Fetcher:
         self._runnable: dict[tuple[str, ...], Runnable] = {}
         self._tried: set[object] = set()
 
-    def ask(self, needs: Needs) -> list[Answer[object]]:
-        """For what is not known yet. An answer may show that more is needed."""
+    def ask(self, needs: Needs, *, at_once: bool = False) -> list[Answer[object]]:
+        """For what is not known yet. An answer may show that more is needed, unless `at_once`."""
         known = self._known
         asked: list[Answer[object]] = []
         each = partial(self._ask_once, asked)
@@ -85,10 +85,14 @@ class Fetcher:
             for queues, count in needs.claims:
                 wanted[queues] = wanted.get(queues, 0) + count
             for queues, count in wanted.items():
-                if found := self._runnable.get(queues):
+                if (found := self._runnable.get(queues)) and found.limit >= count:
                     positions += found.positions
-                else:
+                elif (queues, count) not in self._tried:
+                    self._tried.add((queues, count))
                     asked.append(self._ask_runnable(queues, 0, count))
+                    if at_once:
+                        query = listings.claimable(self.sql, queues, count)
+                        asked.append(self._ask_snapshots(query))
         if needs.alarm and known.alarm is None:
             asked.append(self._ask_alarm())
         if positions:

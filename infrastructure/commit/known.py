@@ -13,14 +13,16 @@ from ebbstore.domain.submission_events import (
     SubmissionJoined,
     SubmissionSuspended,
 )
+from ebbstore.infrastructure.database.keyring import Cipher
 from ebbstore.projections.view import micros
 
-MOST = 4096  # aggregates that are kept between commits
+MOST = 8192  # aggregates and ciphers that are kept between commits
 
 
 class Known:
     def __init__(self) -> None:
         self.end: object = None  # where the log ended
+        self.ciphers: dict[int, Cipher] = {}  # by token. The log's head keeps them true
         self.clear()
 
     def clear(self) -> None:

@@ -66,10 +66,6 @@ class Repository(Fetcher):
         while asked := self.ask(needs):
             take_all(asked)
 
-    def forget(self) -> None:
-        """Drop what an earlier commit left, since another writer has come between."""
-        self._known.clear()
-
     def notice(self, event: Event) -> None:
         """Keeps what was loaded true, so that no command need read what another has saved."""
         self._known.notice(event)
@@ -236,7 +232,7 @@ class Repository(Fetcher):
 
     def submissions(self, query: Query) -> list[Submission]:
         if len(self._known) > 4 * MOST:  # as in a long fork
-            self.forget()
+            self._known.clear()
             self._lines.clear()
         return [each.branch() for each in self._ask_snapshots(query)()]
 

@@ -33,7 +33,7 @@ from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.fetching import take_all
 from ebbstore.infrastructure.commit.known import MOST, Known
-from ebbstore.infrastructure.commit.needs import Needs
+from ebbstore.infrastructure.commit.needs import NOTHING, Needs, together
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.database.interface import Connection, Database, Write
 from ebbstore.infrastructure.database.watcher import WORK
@@ -67,7 +67,9 @@ class Transaction(Write):
         sql: Connection,
         now: Callable[[], datetime],
         needs: Needs,
+        late: Callable[[], Needs],
     ) -> None:
+        """`late` adds commands to the group, and gives their needs."""
         super().__init__(sql)
         self.began, self._application = time.perf_counter(), application
         self.released: set[int | None] = set()  # tokens whose due ones were released, None for all
@@ -80,10 +82,14 @@ class Transaction(Write):
         caches.known, self.repository = None, Repository(sql, self.known)
         ending, asked = ask_end(sql), self.repository.ask(needs) + self._ask(needs)
         self._end, self._epoch, self.now = ending(), database.epoch, now()
-        if self.known.end != (end := self._stamp(self._end[1])):
-            self.repository.forget()
-            self.known.end = end
+        is_stale = self.known.end != (end := self._stamp(self._end[1]))
+        if is_stale:
+            self.known.clear()
+            self.known.end, self.known.ciphers = end, {}
         take_all(asked)
+        if is_stale and (more := late()) is not NOTHING:  # a second round trip is due anyway
+            needs = together([needs, more])
+            take_all(self.repository.ask(needs, at_once=True) + self._ask(more))
         self.repository.fetch(needs)
 
     def _ask(self, needs: Needs) -> list[Answer[object]]:
@@ -100,7 +106,8 @@ class Transaction(Write):
 
     @property
     def head(self) -> Head:
-        self._head = self._head or Head(self.sql, self._end, self.repository.key)
+        if not self._head:
+            self._head = Head(self.sql, self._end, self.repository.key, self.known.ciphers)
         return self._head
 
     @property
@@ -124,11 +131,10 @@ class Transaction(Write):
             self.sql.unwritten()
         if self._head:
             self.known.end = self._stamp(self._head.link)
-            self.known.keys |= self._head.added
 
     def keep_known(self) -> None:
         """Call it after the commit."""
-        if len(self.known) <= MOST:
+        if len(self.known) + len(self.known.ciphers) <= MOST:
             self.sql.keyring.caches.known = self.known
 
     def require_current(self, event: Event) -> None:

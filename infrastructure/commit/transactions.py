@@ -104,7 +104,7 @@ class Transactions:
         """Write a step towards free space. On a full disk it, or `smaller`, uses the reserve."""
 
         def work(sql: Connection) -> tuple[Transaction, T]:
-            result = (smaller or command)(tx := self._begin(sql, NOTHING))
+            result = (smaller or command)(tx := self._begin(sql, NOTHING, lambda: NOTHING))
             tx.finish()
             return tx, result
 
@@ -128,8 +128,8 @@ class Transactions:
         self.watcher.loop.close()
         self.database.close()
 
-    def _begin(self, sql: Connection, needs: Needs) -> Transaction:
-        return Transaction(self.application, self.database, sql, self.now, needs)
+    def _begin(self, sql: Connection, needs: Needs, late: Callable[[], Needs]) -> Transaction:
+        return Transaction(self.application, self.database, sql, self.now, needs, late)
 
     def _committed(self, tx: Transaction) -> None:
         for action in tx.after:

@@ -45,7 +45,7 @@ class Writer:
     def __init__(
         self,
         database: Database,
-        begin: Callable[[Connection, Needs], Transaction],
+        begin: Callable[[Connection, Needs, Callable[[], Needs]], Transaction],
         on_commit: Callable[[Transaction], None],
     ) -> None:
         self._database = database
@@ -106,10 +106,19 @@ class Writer:
         return 0
 
     def _commit(self, jobs: list[Job[Any]], caught: type[BaseException]) -> None:
-        jobs = jobs.copy()
+        is_group, jobs = jobs is self._group, jobs.copy()
+
+        def take_late() -> Needs:
+            """Those that came while it waited for the lock. A key would take one trip more."""
+            late, queue = [], self._queue
+            while is_group and queue and len(self._group) < _MAX_GROUP and not queue[0].needs.keys:
+                self._group.append(job := queue.popleft())
+                late.append(job)
+            jobs.extend(late)
+            return together([job.needs for job in late])
 
         def work(sql: Connection) -> tuple[Transaction, bool]:
-            tx = self._begin(sql, together([job.needs for job in jobs]))
+            tx = self._begin(sql, together([job.needs for job in jobs]), take_late)
             start = sql.writes
             for job in jobs:
                 before = sql.writes

@@ -107,13 +107,13 @@ class Keyring:
             self.caches.ciphers.put((stream, wrapped), cipher, _CIPHER_BYTES)
         return cipher
 
-    def add(self, sql: Sql, token: int, wrapped_salt: bytes | None) -> tuple[Cipher, bytes]:
-        """A new conversation's key, wrapped under the host key that the store has now."""
+    def add(self, sql: Sql, token: int, wrapped_salt: bytes | None) -> Cipher:
+        """A new conversation's key, under the host key that the store has in this transaction."""
         key = new_key()
         wrapped = _wrap(self._unwrap(sql, SALT, wrapped_salt)[0], token, key)
         _ADDED.add(sql, (token, wrapped))
         self.caches.ciphers.put((token, wrapped), cipher := Cipher.of(key), _CIPHER_BYTES)
-        return cipher, wrapped
+        return cipher
 
     def rekey(self, sql: Sql, host_key: bytes | None) -> Iterable[int]:
         """Wrap every key anew. Yields how many rows each step did."""

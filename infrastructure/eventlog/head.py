@@ -33,15 +33,20 @@ def ask_end(sql: Connection) -> Answer[Row]:
 class Head:
     """Events wait here until the commit or a read, so that a conversation's share one page."""
 
-    def __init__(self, sql: Connection, end: Row, key_of: Callable[[int], bytes | None]) -> None:
-        """`key_of` gives a conversation's wrapped key."""
+    def __init__(
+        self,
+        sql: Connection,
+        end: Row,
+        key_of: Callable[[int], bytes | None],
+        ciphers: dict[int, Cipher],
+    ) -> None:
+        """`key_of` gives a conversation's wrapped key, for those that `ciphers` lacks."""
         *last, self._wrapped_salt = end
         self._end = chain.End(None if last[0] is None else tuple(last))
         self._sql, self.position, self._key_of = sql, self._end.position, key_of
-        self.added: dict[int, bytes] = {}  # the wrapped keys of new conversations
         self._keyring: Keyring = sql.keyring
         self._keyring.require_current(sql, self._wrapped_salt)
-        self._ciphers: dict[int, Cipher] = {}
+        self._ciphers = ciphers
         self._links: list[tuple[int, bytes, bytes | None]] = []
         self._pages: defaultdict[int, pages.Page] = defaultdict(dict)
         self._held = 0
@@ -74,7 +79,6 @@ class Head:
         keyring.destroy(self._sql, token)
         pages.delete(self._sql, token)
         self._ciphers[token] = PUBLIC
-        self.added.pop(token, None)
 
     def flush(self) -> None:
         sql = self._sql
@@ -103,7 +107,7 @@ class Head:
             return cipher
         sql = self._sql
         if token == self.position + 1:
-            cipher, self.added[token] = self._keyring.add(sql, token, self._wrapped_salt)
+            cipher = self._keyring.add(sql, token, self._wrapped_salt)
         else:
             cipher = self._keyring.cipher(sql, token, self._key_of(token))
         self._ciphers[token] = cipher

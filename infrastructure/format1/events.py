@@ -24,7 +24,7 @@ def carry_over(sql: Connection) -> Iterator[tuple[int, int]]:
     total = scalar(sql, "SELECT max(position) FROM old_events")
     for rows in tables.pages(sql, "old_events", ("position",), 40 * chain.RUN):
         keys = keyring.wrapped_keys(sql, list({row[4] for row in rows}))
-        head = Head(sql, ask_end(sql)(), keys.get)
+        head = Head(sql, ask_end(sql)(), keys.get, {})
         for position, id, version, topic, token, blank, digest, _, content in rows:
             erased = bool(blank) or topic == ConversationErased.TOPIC
             if erased and token == position:

@@ -19,7 +19,7 @@ from psycopg.pq.abc import PGresult
 
 from ebbstore.domain.errors import EbbstoreError, StorageError
 from ebbstore.infrastructure.database.deferring import Deferring
-from ebbstore.infrastructure.database.postgres.dialect import definitions, translate
+from ebbstore.infrastructure.database.postgres.dialect import definitions, translate, with_arrays
 from ebbstore.infrastructure.database.postgres.errors import (
     CANCELLED,
     EXPECTED,
@@ -33,7 +33,7 @@ from ebbstore.projections.view import Answer, Params, Row, T
 IDLE_LIMIT = 60  # seconds for which a frozen client may keep its locks
 LOCK_WAIT = 5  # seconds after which a waiter looks whether the lock's holder is frozen
 EXCLUSIVE_WAIT = 1.2  # autovacuum gives way after one second
-_MAX_PREPARED_PARAMS = 16  # longer ones are IN lists, of which there is a variant for each length
+_MAX_PREPARED_PARAMS = 16  # longer ones have many rows, and a variant for each count
 _FLUSH_EVERY = 16
 _FLUSH_BYTES = 32_768  # at twice this, libpq would send a part of them with no Sync
 _DRAIN_EVERY = 2048
@@ -137,6 +137,7 @@ class Session(Deferring, psycopg.Connection[Any]):
     def send(self, statement: str, params: Params = (), *, prepare: bool = True) -> None:
         if self._refusal:  # a caller went on, and must not take this for a lost connection
             raise self._refusal
+        statement, params = with_arrays(statement, params)
         formats = [int(type(value) is bytes) for value in params]
         values: list[Any] = [
             value if value is None or binary else str(value).encode()
