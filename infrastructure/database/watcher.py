@@ -65,6 +65,7 @@ class Watcher:
         self.commits = 0  # those of this store, and each time that another's were noticed
         self._touched: dict[int, int] = {}  # by subject, the count at its last commit
         self._forgotten = 0  # the count before which any subject may have been touched
+        self._others = 0  # the count when another store's commits were last noticed
         self.loop = Loop("watcher", self._step, self._failed)
 
     def watch(
@@ -83,7 +84,7 @@ class Watcher:
         with self._mutex:
             is_idle = not self._waiting
             self._waiting.setdefault(subject, set()).add(waiter)
-            if is_stale := since < self._touched.get(subject, 0) or since < self._forgotten:
+            if is_stale := since < self._others or self.has_touched(subject, since):
                 self._hinted.add(subject)
         waiter.then(partial(self._forget, subject, waiter))
         if is_idle or is_stale or not self.loop.thread:
@@ -91,6 +92,11 @@ class Watcher:
         if self.loop.closed:
             waiter.fire()
         return waiter
+
+    def has_touched(self, subject: int, since: int) -> bool:
+        """Whether a commit of this store may have, after that count."""
+        with self._mutex:
+            return since < self._touched.get(subject, self._forgotten)
 
     def tell(self, subjects: set[int], commit: object) -> None:
         """A commit of this store has touched these entries and conversations."""
@@ -126,7 +132,7 @@ class Watcher:
                 subjects, self._hinted = self._hinted, set()
             if changed := self._database.changed():
                 with self._mutex:
-                    self._forgotten = self.commits = self.commits + 1
+                    self._others = self.commits = self.commits + 1
             if changed or now - self._swept > _UNPROMPTED:
                 self._lively = {s: until for s, until in self._lively.items() if until > now}
                 subjects.update((EVERYTHING, WORK, *self._lively))

@@ -95,6 +95,7 @@ INTERNALS = {
     "DiskFull": "infrastructure.database.interface:DiskFull",
     "Folder": "infrastructure.blobs.bucket.folder:Folder",
     "MIGRATIONS": "infrastructure.database.schema:MIGRATIONS",
+    "Repository": "infrastructure.commit.repository:Repository",
     "SqliteDatabase": "infrastructure.database.sqlite.database:SqliteDatabase",
     "VIEWS": "projections:VIEWS",
     "Wakeup": "infrastructure.threads.signal:Wakeup",

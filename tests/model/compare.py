@@ -46,7 +46,7 @@ def compare_snapshots(store, model, names):
         for entry in model.where(kind="submission"):
             if entry.conversation not in names:
                 continue
-            replayed = repository.get(entry.id)
+            ((replayed, _),) = repository.replay([store.submissions.get(entry.id).position])
             assert repository.entry(entry.id, "submission") == replayed
             is_first = model.line(entry.conversation)[:1] == [entry]
             assert lanes[entry.id] == lane(replayed.state, is_first, bool(replayed.not_before))
@@ -55,8 +55,28 @@ def compare_snapshots(store, model, names):
             for row in log.page(sql, 0, 2**62, 2**62, token=viewed.token):
                 replayed.apply(row.decode())
             assert viewed == replayed
+        if (kept := inside.caches(store).known) and kept.end[0] == log.end(sql).link:
+            _compare_kept(kept, sql)
 
     inside.read(store, check)
+
+
+def _compare_kept(kept, sql):
+    """What the last commit left in memory equals what is stored."""
+    stored = Repository(sql)
+    for name, conversation in kept.conversations.items():
+        found = stored.conversation(name, details=True)
+        assert conversation == found
+        if name in kept.described and not found.erased:
+            assert (conversation.owner, conversation.holds) == (found.owner, found.holds)
+    for position, entry in kept.entries.items():
+        ((replayed, _),) = stored.replay([position])
+        assert (entry.version, entry.record()) == (replayed.version, replayed.record())
+    for position, joined, due in sql.all("SELECT position, guests, not_before FROM submissions"):
+        assert position not in kept.entries or kept.joined.get(position, 0) == joined
+        assert due is None or kept.alarm is None or kept.alarm <= due
+    for awaited, waiter in sql.all("SELECT awaited, waiter FROM waiters"):
+        assert waiter in kept.waiters.get(awaited, [waiter])
 
 
 def _timeline(store, model, conversation):

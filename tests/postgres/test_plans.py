@@ -81,4 +81,4 @@ def test_no_transaction_walks_a_table(store, clock, url, monkeypatch, planned):
         monkeypatch.setattr(database, name, measured(getattr(database, name)))
     ordinary_work(store, clock, "second")
     assert any(rows for rows, _ in efforts)
-    assert [effort for effort in efforts if effort[0] >= SIZE / 2] == []
+    assert [(n, str(work)[:80]) for n, work in efforts if n >= SIZE / 2] == []

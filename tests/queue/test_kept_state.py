@@ -135,4 +135,4 @@ def test_a_store_that_keeps_nothing_decides_the_same(store, clock, monkeypatch, 
     set_limit(monkeypatch, "known aggregates", -1)
     with type(store)(tmp_path / "forgetful.db", clock=clock, scheduler=False) as forgetful:
         assert walk(forgetful, clock, seed) == kept
-    assert {"completed", "aborted"} <= set(kept[1])
+    assert kept[1].count("completed") > 10

@@ -1,7 +1,9 @@
 """What a run had recorded when it was claimed, read in pages so that its replay reads nothing."""
 
 from functools import partial
+from typing import TypeVar
 
+from ebbstore.application.queue import submissions
 from ebbstore.application.runtime import Runtime
 from ebbstore.application.values.reading import PAGE, Owned
 from ebbstore.domain.entry import Mark, Marking
@@ -11,6 +13,7 @@ from ebbstore.domain.refs import is_inline
 from ebbstore.domain.submission import Fence, Submission
 from ebbstore.domain.submission_events import SubmissionSpawned, SubmissionWaitElapsed
 from ebbstore.infrastructure.commit.fetching import marking
+from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import log
@@ -18,6 +21,7 @@ from ebbstore.infrastructure.threads.signal import Signal
 from ebbstore.projections import steps
 from ebbstore.projections.view import PER_QUERY, Row
 
+T = TypeVar("T")
 _FINAL = OutputRecorded, SubmissionSpawned, SubmissionWaitElapsed
 
 
@@ -28,6 +32,7 @@ class Recorded:
         self._runtime, self._fence = runtime, fence
         self._events: dict[Mark, Marking] = {}
         self._children: dict[str, Submission] = {}
+        self._loaded_at = self._checked_at = 0  # the watcher's counts of commits
         self._is_loaded = fence.is_first
         self._loading: dict[str, Signal] = {}
         self._unread: list[str] = []  # the refs of results with a sidecar, in order
@@ -35,12 +40,26 @@ class Recorded:
 
     async def event(self, kind: str, name: str) -> Marking | None:
         await self._load()
-        return self._events.get(Mark(self._fence.admitted.originator_id, kind, name))
+        return await self._fenced(
+            self._events.get(Mark(self._fence.admitted.originator_id, kind, name))
+        )
 
     async def child(self, id: str) -> Submission | None:
-        """As it stood."""
+        """As it stood, unless this store has written to its conversation since."""
         await self._load()
-        return self._children.get(id)
+        child, watcher = self._children.get(id), self._runtime.transactions.watcher
+        if child and watcher.has_touched(child.origin.token, self._loaded_at):
+            return None
+        return await self._fenced(child)
+
+    async def _fenced(self, found: T) -> T:
+        """A loss to another store shows at the first new step, and a replay has no effect."""
+        watcher, fence = self._runtime.transactions.watcher, self._fence
+        if found and watcher.has_touched(fence.admitted.token, self._checked_at):
+            commits, check = watcher.commits, partial(submissions.owned_in, fence=fence)
+            await self._runtime.load(check, Needs(submissions=[fence.entry]))
+            self._checked_at = commits
+        return found
 
     def read(self, event: OutputRecorded) -> object:
         """A result's value. The small ones that follow it are fetched with it."""
@@ -62,6 +81,7 @@ class Recorded:
                 await self._runtime.wait(loading.copy())
                 continue
             try:
+                self._loaded_at = self._checked_at = self._runtime.transactions.watcher.commits
                 after: Row | None = ("", b"")
                 while after:
                     after = await self._runtime.read(partial(self._page, after=after))
@@ -74,6 +94,7 @@ class Recorded:
                 own.fire()
 
     def _page(self, sql: Connection, after: Row) -> Row | None:
+        submissions.owned_in(Repository(sql), self._fence)
         rows = log.joined(sql, steps.page(self._fence.entry, after, PER_QUERY), tuple)
         final = [e for row in rows if isinstance(e := marking(*row[2:]), _FINAL)]
         self._events |= {mark: event for event in final for mark in event.marks()}

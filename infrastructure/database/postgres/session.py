@@ -79,6 +79,7 @@ class Session(Deferring, psycopg.Connection[Any]):
             # Every query is written for an index, and a plan made for empty tables would last.
             "plan_cache_mode = force_generic_plan",
             *(f"enable_{way} = off" for way in ("seqscan", "bitmapscan", "hashjoin", "mergejoin")),
+            "cpu_index_tuple_cost = 1",  # or walking a small index would beat a few probes of it
             "jit = off",
             "client_min_messages = error",
         )
