@@ -106,16 +106,16 @@ def walk(store, clock, seed):
     """What a random run of queue commands gives, with ids left out."""
     choose, sent, runs, seen = random.Random(seed), [], [], []
     for n in range(400):
-        action, name = choose.random(), f"{seed} chat {choose.randrange(4)}"
-        with suppress(Suspended, LeaseLost, Conflict):
-            if action < 0.3 or not sent:
+        action, name = choose.random(), f"{seed} chat {choose.randrange(8)}"
+        with suppress(Suspended, LeaseLost):
+            if action < 0.22 or not sent:
                 later = clock() + timedelta(seconds=choose.choice([0, 0, 0, 3]))
                 sent.append(store.submissions.admit(name, str(n), not_before=later).id)
             elif action < 0.55 or not runs:
                 if attempt := store.submissions.claim("worker", lease=timedelta(hours=1)):
                     runs.append(attempt)
                 seen.append(attempt and (attempt.submission.message.preview, len(attempt.joined)))
-            elif action < 0.6:
+            elif action < 0.57:
                 store.submissions.abort(choose.choice(sent))
             elif action < 0.67:
                 seen.append(len(choose.choice(runs).join()))
@@ -124,7 +124,8 @@ def walk(store, clock, seed):
             else:
                 attempt = runs.pop(choose.randrange(len(runs)))
                 if action < 0.8:
-                    attempt.wait_settled(choose.choice(sent[-6:]))
+                    with suppress(Conflict):  # it could never end
+                        attempt.wait_settled(choose.choice(sent[-6:]))
                 attempt.requeue(timedelta(seconds=1)) if action > 0.95 else attempt.complete()
     return seen, [each.state for each in store.submissions.get_many(sent).values()]
 
