@@ -6,7 +6,17 @@ from datetime import timedelta
 
 import pytest
 
-from ebbstore import Conflict, Erased, LeaseLost, LimitExceeded, Limits, StorageError, Suspended
+from ebbstore import (
+    Conflict,
+    Erased,
+    LeaseLost,
+    LimitExceeded,
+    Limits,
+    StorageError,
+    StreamClosed,
+    Suspended,
+    Worker,
+)
 from tests.harness import inside
 from tests.harness.faults import set_limit
 from tests.support import output_of
@@ -137,3 +147,42 @@ def test_a_store_that_keeps_nothing_decides_the_same(store, clock, monkeypatch, 
     with type(store)(tmp_path / "forgetful.db", clock=clock, scheduler=False) as forgetful:
         assert walk(forgetful, clock, seed) == kept
     assert kept[1].count("completed") > 10
+
+
+def test_an_erasure_leaves_nothing_of_its_conversation_in_memory(store):
+    store.submissions.admit("chat", "secret")
+    attempt = store.submissions.claim("worker")
+    store.conversations.erase("chat")
+    with pytest.raises(Erased):
+        attempt.renew()
+    assert not inside.caches(store).known.entries
+
+
+def test_a_settlement_makes_room_in_a_full_queue(open_store):
+    store = open_store(limits=Limits(queued=1))
+    for _ in range(2):
+        store.submissions.admit("chat", "go")
+        store.submissions.claim("worker").complete()
+
+
+def test_a_command_that_fails_after_its_decision_changes_nothing(store, clock):
+    store.submissions.admit("chat", "go")
+    attempt = store.submissions.claim("worker", lease=timedelta(minutes=1))
+    (writer := attempt.stream()).append("stored")
+    writer.flush()
+    clock.advance(hours=2)
+    store.tick()  # which interrupts the stream
+    writer.append("refused")
+    with pytest.raises(StreamClosed):
+        attempt.complete()
+    attempt.fail("The stream was cut short.")
+    assert store.submissions.get(attempt.submission.id).state == "failed"
+
+
+def test_the_claim_in_an_outcomes_commit_takes_the_oldest(store):
+    sent = [store.submissions.admit(name, "go").id for name in ("a", "a", "b", "a")]
+    handled = []
+    with Worker(store, lambda attempt: handled.append(attempt.submission.id)):
+        store.submissions.wait(sent[-1], 30)
+        store.submissions.wait(sent[-2], 30)
+    assert handled == sent
