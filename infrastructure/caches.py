@@ -46,9 +46,10 @@ class Caches:
         self.pages = Cache[dict[int, bytes]](PAGES_BYTES)
         self.ciphers = Cache[Any](CIPHERS_BYTES)
         self.histories = Cache[Any](HISTORIES_BYTES)
+        self.clearings = 0  # so that a read which an erasure overtook keeps nothing
         self.known: Any = None  # the aggregates that the last commit left
 
     def clear(self) -> None:
-        self.known = None
+        self.known, self.clearings = None, self.clearings + 1
         for cache in (self.pages, self.ciphers, self.histories):
             cache.clear()

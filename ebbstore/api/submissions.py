@@ -22,6 +22,7 @@ from ebbstore.domain.errors import InvalidInput
 from ebbstore.domain.records import DEFAULT_QUEUE, ReconcileReport, Submission, SubmissionState
 from ebbstore.domain.refs import Attachment, Meta, ValueInput, or_scalar
 from ebbstore.infrastructure import new_id
+from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.projections import census, listings
@@ -153,7 +154,8 @@ class AsyncSubmissions(Section):
     async def abort(self, id: str) -> None:
         """Settle it as aborted, or ask its attempt to stop. Its children are aborted too."""
         async with unit(self._runtime) as work:
-            await work.run(partial(submissions.abort, id=id))
+            named = Needs(named=[checks.record_id(id, "submission")])
+            await work.run(partial(submissions.abort, id=id), named)
 
     async def signal(self, id: str, name: str, value: ValueInput | float | None) -> None:
         """Give the value that its `wait_for(name)` returns. The first value for a name wins.

@@ -17,7 +17,7 @@ from ebbstore.domain.submission import Submission
 from ebbstore.domain.submission_events import SubmissionAdmitted, SubmissionSuspended
 from ebbstore.infrastructure.commit import described
 from ebbstore.infrastructure.commit.known import Known
-from ebbstore.infrastructure.commit.needs import Needs
+from ebbstore.infrastructure.commit.needs import Line, Needs
 from ebbstore.infrastructure.database.interface import Connection, damaged_view
 from ebbstore.infrastructure.database.keyring import Keyring
 from ebbstore.infrastructure.eventlog import log, mapper
@@ -33,7 +33,7 @@ from ebbstore.projections import (
 )
 from ebbstore.projections.aggregates import First
 from ebbstore.projections.queue import Snapshot
-from ebbstore.projections.view import Answer, Query, Row, moment, slices
+from ebbstore.projections.view import PER_QUERY, Answer, Query, Row, moment, slices
 
 _PER_QUERY = 256
 _STATES = {state.value: state for state in SubmissionState}
@@ -63,6 +63,7 @@ class Fetcher:
         self._statuses: dict[int, queue.Status | None] = {}
         self._lines: dict[int, tuple[list[int], bool]] = {}  # with whether that is all
         self._runnable: dict[tuple[str, ...], Runnable] = {}
+        self._records: dict[tuple[int, Row], list[Row]] = {}
         self._tried: set[object] = set()
 
     def ask(self, needs: Needs, *, at_once: bool = False) -> list[Answer[object]]:
@@ -74,7 +75,7 @@ class Fetcher:
             each(self._ask_conversations, [n for n in names if n not in known.conversations])
         if needs.details:
             each(self._ask_details, [n for n in needs.details if n not in known.described])
-        positions = [*needs.submissions]
+        positions, lines, marks = [*needs.submissions], [*needs.lines], [*needs.marks]
         if needs.keys:
             each(self._ask_keys, self._unknown_keys(needs.keys))
             repeats = [at for at in self._keys.values() if at and at not in known.entries]
@@ -87,6 +88,7 @@ class Fetcher:
             for queues, count in wanted.items():
                 if (found := self._runnable.get(queues)) and found.limit >= count:
                     positions += found.positions
+                    lines += self._lines_of(found.positions) if known.joined else ()
                 elif (queues, count) not in self._tried:
                     self._tried.add((queues, count))
                     asked.append(self._ask_runnable(queues, 0, count))
@@ -102,12 +104,22 @@ class Fetcher:
         if needs.waiters:
             ids = {at: it.id for at in needs.waiters if (it := known.entries.get(at))}
             each(self._ask_waiters, [a for a in needs.waiters if ids.get(a) not in known.waiters])
-        if needs.lines:
-            asked += self._ask_lines(needs)
+        if marks and known.joined:  # a follow-up brings its signals along
+            for token, mark in needs.marks:
+                if mark.kind == "signal" and (host := known.positions.get(mark.submission, 0)):
+                    lines += self._lines_of([host])
+                    line = self._lines.get(token, ((), False))[0][1 : known.joined.get(host, 0) + 1]
+                    marks += [
+                        (token, mark._replace(submission=known.entries[at].id)) for at in line
+                    ]
+        if lines:
+            asked += self._ask_lines(lines)
         if needs.streams:
             each(self._ask_replays, [id for id in needs.streams if id not in known.positions])
-        if needs.marks:
-            each(self._ask_marks, [it for it in needs.marks if it[1] not in self._marks])
+        if needs.records:
+            asked += [self._ask_records(*it) for it in needs.records if it not in self._tried]
+        if marks:
+            each(self._ask_marks, [it for it in marks if it[1] not in self._marks])
         if needs.shown:
             each(self._ask_shown, [id for id in needs.shown if id not in self._shown])
         if needs.statuses:
@@ -200,12 +212,13 @@ class Fetcher:
 
     def _ask_waiters(self, positions: list[int]) -> Answer[None]:
         answer = self._ask_snapshots(queue.waiting_for(positions))
+        entries = self._known.entries
+        ids = [entries[at].id for at in positions if at in entries]  # now, as it may prove stale
 
         def take() -> None:
             found, entries = answer(), self._known.entries
-            waiters: dict[str, set[int]] = {
-                entries[at].id: set() for at in positions if at in entries
-            }
+            loaded = [entries[at].id for at in positions if at in entries]
+            waiters: dict[str, set[int]] = {id: set() for id in (*ids, *loaded)}
             for waiter in found:
                 for wait in waiter.waits:
                     waiters.get(wait.name, set()).add(waiter.origin.entry)
@@ -213,9 +226,22 @@ class Fetcher:
 
         return take
 
-    def _ask_lines(self, needs: Needs) -> list[Answer[object]]:
+    def _lines_of(self, hosts: list[int]) -> list[Line]:
+        """For those that follow-ups have joined."""
+        known = self._known
+        origins = [
+            known.entries[at].origin for at in hosts if at in known.joined and at in known.entries
+        ]
+        return [Line(it.conversation, it.token, known.joined[it.entry] + 1) for it in origins]
+
+    def _ask_records(self, run: int, after: Row) -> Answer[None]:
+        self._tried.add((run, after))
+        answer = log.ask_joined(self.sql, steps.page(run, after, PER_QUERY), tuple)
+        return lambda: self._records.update({(run, after): answer()})
+
+    def _ask_lines(self, lines: list[Line]) -> list[Answer[object]]:
         tokens: dict[int, list[int]] = {}  # by length
-        for name, token, length in set(needs.lines):
+        for name, token, length in set(lines):
             found = self._known.conversations.get(name)
             if not (found and found.unsettled <= 1) and (token, length) not in self._tried:
                 self._tried.add((token, length))
@@ -281,7 +307,8 @@ class Fetcher:
         if found := known.entries.get(row.position):
             return found
         known.add(found := _restore(row))
-        known.joined[row.position] = row.joined
+        if row.joined:
+            known.joined[row.position] = row.joined
         if not row.is_awaited:
             known.waiters[found.id] = set()
         if self._ahead and whole[0] == found.origin.token:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ebbstore.domain.entry import Mark
 from ebbstore.infrastructure.blobs.table import Prepared
+from ebbstore.projections.view import Row
 
 
 class Line(NamedTuple):
@@ -29,6 +30,7 @@ class Needs(NamedTuple):
     waiters: Sequence[int] = ()  # those that wait for these submissions
     lines: Sequence[Line] = ()
     marks: Sequence[tuple[int, Mark]] = ()  # each after its conversation's token
+    records: Sequence[tuple[int, Row]] = ()  # a page of a run's marks, by where it begins
     claims: Sequence[tuple[tuple[str, ...], int]] = ()  # from which queues, and how many
     alarm: Sequence[bool] = ()  # whether any delay or wait is over
     streams: Sequence[str] = ()

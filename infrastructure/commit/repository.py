@@ -33,7 +33,7 @@ from ebbstore.infrastructure.database.interface import Connection, damaged_view
 from ebbstore.infrastructure.eventlog import log, mapper
 from ebbstore.projections import aggregates, queue
 from ebbstore.projections.aggregates import First
-from ebbstore.projections.view import PER_QUERY, Query, micros, slices
+from ebbstore.projections.view import PER_QUERY, Query, Row, micros, slices
 
 _EXPIRIES = topics_of(ExpiryEvent)
 _REORDERING = topics_of(
@@ -278,6 +278,13 @@ class Repository(Fetcher):
         if mark not in self._marks:
             self._ask_marks([(token, mark)])()
         return self._marks[mark]
+
+    def records(self, run: int, after: Row) -> tuple[list[Marking], Row | None]:
+        """A page of a run's marks, and where the next begins."""
+        if (run, after) not in self._records:
+            self._ask_records(run, after)()
+        rows = self._records[run, after]
+        return [marking(*row[2:]) for row in rows], rows[-1][:2] if len(rows) == PER_QUERY else None
 
     def marks(self, query: Query) -> list[Marking]:
         return log.joined(self.sql, query, lambda row: marking(*row[-4:]))

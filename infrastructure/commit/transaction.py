@@ -82,7 +82,7 @@ class Transaction(Write):
         caches.known, self.repository = None, Repository(sql, self.known)
         ending, asked = ask_end(sql), self.repository.ask(needs) + self._ask(needs)
         self._end, self._epoch, self.now = ending(), database.epoch, now()
-        is_stale = self.known.end != (end := self._stamp(self._end[1]))
+        self.follows_others = is_stale = self.known.end != (end := self._stamp(self._end[1]))
         if is_stale:
             self.known.clear()
             self.known.end, self.known.ciphers = end, {}

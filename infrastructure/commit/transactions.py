@@ -134,6 +134,8 @@ class Transactions:
     def _committed(self, tx: Transaction) -> None:
         for action in tx.after:
             action()
+        if tx.follows_others:
+            self.watcher.note_others()
         self.watcher.tell(tx.touched, tx)
         self.notice(tx.earliest, tx.freed)
         if tx.saved is not None:

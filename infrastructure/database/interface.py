@@ -15,6 +15,7 @@ T = TypeVar("T")
 class Connection(Sql, Protocol):
     """An open transaction, with the keys to what it reads and writes."""
 
+    IS_LOCAL: bool  # so that another query costs less than fetching what may not be needed
     keyring: Keyring
     unwritten: Callable[[], None] | None  # writes the events that the log still holds in memory
     writes: int  # how many writes have been given

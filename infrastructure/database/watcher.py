@@ -84,7 +84,7 @@ class Watcher:
         with self._mutex:
             is_idle = not self._waiting
             self._waiting.setdefault(subject, set()).add(waiter)
-            if is_stale := since < self._others or self.has_touched(subject, since):
+            if is_stale := self.may_have_changed(subject, since):
                 self._hinted.add(subject)
         waiter.then(partial(self._forget, subject, waiter))
         if is_idle or is_stale or not self.loop.thread:
@@ -97,6 +97,14 @@ class Watcher:
         """Whether a commit of this store may have, after that count."""
         with self._mutex:
             return since < self._touched.get(subject, self._forgotten)
+
+    def may_have_changed(self, subject: int, since: int) -> bool:
+        return since < self._others or self.has_touched(subject, since)
+
+    def note_others(self) -> None:
+        """Another store has committed."""
+        with self._mutex:
+            self._others = self.commits = self.commits + 1
 
     def tell(self, subjects: set[int], commit: object) -> None:
         """A commit of this store has touched these entries and conversations."""
@@ -131,8 +139,7 @@ class Watcher:
             with self._mutex:
                 subjects, self._hinted = self._hinted, set()
             if changed := self._database.changed():
-                with self._mutex:
-                    self._others = self.commits = self.commits + 1
+                self.note_others()
             if changed or now - self._swept > _UNPROMPTED:
                 self._lively = {s: until for s, until in self._lively.items() if until > now}
                 subjects.update((EVERYTHING, WORK, *self._lively))

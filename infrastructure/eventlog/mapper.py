@@ -158,8 +158,8 @@ _TYPES = {
 
 def summary(event: bytes) -> Summary:
     """Several times faster than `decode`, as it skips most fields. Raises one of UNREADABLE."""
-    name, line, body = event.split(b"\n", 2)
-    id, _, topic = name.split(b" ")
+    end = event.index(10, start := event.index(10) + 1)  # of its two lines
+    (id, _, topic), line = event[: start - 1].split(), event[start:end]
     event_type, kind = _TYPES[topic]
     if event_type.class_version > 1 or (found := _summarise(line)).class_version > 1:
         _upcast(event_type, fields := orjson.loads(line))
@@ -167,7 +167,8 @@ def summary(event: bytes) -> Summary:
     found.id, found.kind = id.decode(), kind
     ref: Any = found.ref
     if ref:
-        found.text = _complete(ref, body) or (None if ref["truncated"] else ref["preview"])
+        exact = _complete(ref, event[end + 1 :])
+        found.text = None if ref["truncated"] and not exact else exact or ref["preview"]
     return found
 
 

@@ -22,7 +22,7 @@ from ebbstore.projections.view import Answer, Query, Row, marks, numbers, scalar
 
 PAGE_BYTES = 128 * 1024  # before compression
 _SEPARATOR = b"\xff"  # never part of UTF-8
-_SMALL_BYTES = 1024  # a page up to this size comes with the row that points at it
+_SMALL_BYTES = 4096  # a page up to this size comes with the row that points at it
 _FETCHED = 512
 _GAP = 64  # positions that a scan reads through, rather than seek past
 _ERASURE = re.compile(rf"\w+ 1 {re.escape(ConversationErased.TOPIC)}\n".encode())
@@ -244,14 +244,15 @@ def after(sql: Connection, token: int, position: int, limit: int) -> list[Header
 def events_in(sql: Connection, spans: Sequence[Span]) -> Page:
     """The events of these spans that can be read, and their neighbours on the same pages."""
     events: Page = {}
-    for page in load(sql, scan(sql, spans)):
+    for page in load(sql, scan(sql, spans, lazy=sql.IS_LOCAL)):
         events |= page
     return events
 
 
 def spans_of(token: int, positions: list[int]) -> list[Span]:
     """Runs that cover these positions, and few others. They must be in order."""
-    gaps = [gap for gap in pairwise(positions) if gap[1] - gap[0] > _GAP]
+    is_dense = positions[-1] - positions[0] - len(positions) < _GAP
+    gaps = () if is_dense else [gap for gap in pairwise(positions) if gap[1] - gap[0] > _GAP]
     edges = [positions[0], *chain.from_iterable(gaps), positions[-1]]
     return [(token, *run) for run in zip(edges[::2], edges[1::2], strict=True)]
 

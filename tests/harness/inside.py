@@ -90,3 +90,9 @@ def forget_aggregates():
     """Makes every open store read its views again, as it would after another's commit."""
     for each in list(internals.open_engines):
         each.database.keyring.caches.known = None
+
+
+def waiting_writes(store):
+    """Those in the queue, and the one that a caller's own thread is committing."""
+    writer = transactions(store).writer
+    return len(writer._queue) + writer._committing.locked()

@@ -115,6 +115,36 @@ async def test_each_kind_of_call_costs_by_the_group(astore, store, costs, alone)
     assert store.audit.verify().problems == ()
 
 
+async def test_children_and_follow_ups_cost_by_the_group(astore, store, costs):
+    queue = astore.submissions
+
+    async def each(call, items):
+        store.messages.append("elsewhere", "user", "hello")
+        costs.clear()
+        results = await asyncio.gather(*map(call, items))
+        assert costs["trips"] <= 5 * costs["commits"], costs
+        assert costs["statements"] <= 40 * costs["commits"], costs
+        return results
+
+    async def wait_for_child(run):
+        child = await run.spawn("child", f"child of {run.submission.id}", "go", queue="children")
+        with suppress(Suspended):
+            await run.wait_settled(child.id)
+
+    sent = await each(lambda n: queue.admit(f"chat {n}", "go"), range(CALLS))
+    await each(lambda one: queue.admit(one.conversation, "and this"), sent)
+    runs = await each(lambda _: queue.claim("worker"), sent)
+    await each(lambda run: run.join(), runs)
+    await each(lambda one: queue.signal(one.id, "go", 1), sent)
+    await each(wait_for_child, runs)
+    children = await each(lambda _: queue.claim("worker", queues=["children"]), sent)
+    await each(lambda child: child.complete(), children)
+    runs = await each(lambda _: queue.claim("worker"), sent)
+    assert await each(lambda run: run.wait_for("go"), runs) == [1] * CALLS
+    assert costs["reads"] == 1
+    await each(waits, runs)
+
+
 async def test_a_lone_caller_reads_back_nothing_that_it_wrote(astore, costs, database):
     for _ in range(2):
         costs.clear()

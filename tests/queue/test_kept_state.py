@@ -1,6 +1,7 @@
 """What a store keeps in memory between commits never outlasts the truth."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 
@@ -19,7 +20,8 @@ from ebbstore import (
 )
 from tests.harness import inside
 from tests.harness.faults import set_limit
-from tests.support import output_of
+from tests.servers import eventually
+from tests.support import output_of, raw
 
 
 def test_another_stores_commits_are_seen(store, open_store, clock):
@@ -186,3 +188,32 @@ def test_the_claim_in_an_outcomes_commit_takes_the_oldest(store):
         store.submissions.wait(sent[-1], 30)
         store.submissions.wait(sent[-2], 30)
     assert handled == sent
+
+
+@pytest.mark.sqlite_only
+def test_a_write_behind_an_erasure_in_its_commit_is_refused(store, url):
+    store.submissions.admit("chat", "go")
+    attempt = store.submissions.claim("worker")
+    with ThreadPoolExecutor() as pool, raw(url) as run:
+        run("BEGIN IMMEDIATE")
+        pool.submit(store.submissions.claim, "worker")
+        eventually(lambda: inside.waiting_writes(store) == 1)
+        pool.submit(store.conversations.erase, "chat")
+        eventually(lambda: inside.waiting_writes(store) == 2)
+        renewal = pool.submit(attempt.renew)
+        eventually(lambda: inside.waiting_writes(store) == 3)
+    assert isinstance(renewal.exception(), Erased)
+
+
+def test_a_replay_gives_nothing_once_its_store_has_seen_the_erasure(store, open_store):
+    store.submissions.admit("chat", "go")
+    attempt = store.submissions.claim("worker")
+    for name in "ab":
+        attempt.step(name, name.upper)
+    attempt.requeue()
+    attempt = store.submissions.claim("worker")
+    assert attempt.step("a", str) == "A"
+    open_store().conversations.erase("chat")
+    store.messages.append("other", "user", "hello")
+    with pytest.raises(Erased):
+        attempt.step("b", str)

@@ -44,7 +44,7 @@ class _History(NamedTuple):
 def mapped(source: Reader, name: str, function: Callable[[Entry], Any], load: Load) -> list[Any]:
     caches, key = source.values.transactions.database.keyring.caches, (name, function, load)
     before: _History | None = caches.histories.get(key)
-    kept = before
+    kept, clearings = before, caches.clearings
 
     def select(sql: Connection, now: datetime) -> list[Entry]:
         nonlocal kept
@@ -65,7 +65,7 @@ def mapped(source: Reader, name: str, function: Callable[[Entry], Any], load: Lo
         return []
     # One conversation must not drive out all the others.
     kept, rest = _with(kept, entries, function, caches.histories.size // 2)
-    if kept is not before:
+    if kept is not before and clearings == caches.clearings:
         caches.histories.put(key, kept, kept.size)
     return [*kept.results.values(), *map(function, rest)]
 

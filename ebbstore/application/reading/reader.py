@@ -115,12 +115,12 @@ def at(
 def fold(sql: Connection, now: datetime, names: Mapping[int, str], rows: list[Row]) -> list[Entry]:
     """The entries of rows from `entry_rows`. `names` are their conversations' ids, by token."""
     entries: list[Entry] = []
-    position = 0
+    position, summary = 0, mapper.summary
     try:
         events = log.events_in(sql, _spans(rows))
         for token, position, kind, retracted, expired, due, message in rows:
-            first = carrier = mapper.summary(events[position])
-            if message and not (carrier := mapper.summary(events[message])).ref:
+            first = carrier = summary(events[position])
+            if message and not (carrier := summary(events[message])).ref:
                 raise KeyError
             is_own = first.entry == position == carrier.entry and first.kind == kind
             if not is_own or first.conversation != names[token]:

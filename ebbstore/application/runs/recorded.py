@@ -12,14 +12,10 @@ from ebbstore.domain.output import OutputRecorded
 from ebbstore.domain.refs import is_inline
 from ebbstore.domain.submission import Fence, Submission
 from ebbstore.domain.submission_events import SubmissionSpawned, SubmissionWaitElapsed
-from ebbstore.infrastructure.commit.fetching import marking
 from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.repository import Repository
-from ebbstore.infrastructure.database.interface import Connection
-from ebbstore.infrastructure.eventlog import log
 from ebbstore.infrastructure.threads.signal import Signal
-from ebbstore.projections import steps
-from ebbstore.projections.view import PER_QUERY, Row
+from ebbstore.projections.view import Row
 
 T = TypeVar("T")
 _FINAL = OutputRecorded, SubmissionSpawned, SubmissionWaitElapsed
@@ -53,9 +49,9 @@ class Recorded:
         return await self._fenced(child)
 
     async def _fenced(self, found: T) -> T:
-        """A loss to another store shows at the first new step, and a replay has no effect."""
+        """Look again only after a commit that this store has made or has noticed."""
         watcher, fence = self._runtime.transactions.watcher, self._fence
-        if found and watcher.has_touched(fence.admitted.token, self._checked_at):
+        if found and watcher.may_have_changed(fence.admitted.token, self._checked_at):
             commits, check = watcher.commits, partial(submissions.owned_in, fence=fence)
             await self._runtime.load(check, Needs(submissions=[fence.entry]))
             self._checked_at = commits
@@ -82,9 +78,11 @@ class Recorded:
                 continue
             try:
                 self._loaded_at = self._checked_at = self._runtime.transactions.watcher.commits
+                entry = self._fence.entry
                 after: Row | None = ("", b"")
                 while after:
-                    after = await self._runtime.read(partial(self._page, after=after))
+                    needs = Needs(submissions=[entry], records=[(entry, after)])
+                    after = await self._runtime.load(partial(self._page, after=after), needs)
                 outputs = [e for e in self._events.values() if isinstance(e, OutputRecorded)]
                 refs = [event.ref for event in sorted(outputs, key=lambda event: event.entry)]
                 self._unread = [ref.id for ref in refs if not is_inline(ref.kind, ref.size)]
@@ -93,11 +91,11 @@ class Recorded:
                 self._loading.clear()
                 own.fire()
 
-    def _page(self, sql: Connection, after: Row) -> Row | None:
-        submissions.owned_in(Repository(sql), self._fence)
-        rows = log.joined(sql, steps.page(self._fence.entry, after, PER_QUERY), tuple)
-        final = [e for row in rows if isinstance(e := marking(*row[2:]), _FINAL)]
+    def _page(self, repository: Repository, after: Row) -> Row | None:
+        submissions.owned_in(repository, self._fence)
+        events, end = repository.records(self._fence.entry, after)
+        final = [event for event in events if isinstance(event, _FINAL)]
         self._events |= {mark: event for event in final for mark in event.marks()}
         ids = [event.child for event in final if isinstance(event, SubmissionSpawned)]
-        self._children |= {each.id: each for each in Repository(sql).find_many(ids, "submission")}
-        return rows[-1][:2] if len(rows) == PER_QUERY else None
+        self._children |= {each.id: each for each in repository.find_many(ids, "submission")}
+        return end

@@ -51,6 +51,7 @@ _DURABLE = (
 
 
 class Session(Deferring, psycopg.Connection[Any]):
+    IS_LOCAL = False
     commits = 0
     direct = False
     is_exclusive = False

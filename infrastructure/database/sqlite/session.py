@@ -51,6 +51,8 @@ def error_name(error: EbbstoreError) -> str:
 
 
 class Session(Deferring):
+    IS_LOCAL = True
+
     def __init__(self, path: Path | None, options: str = "") -> None:
         self.path = path or Path("A temporary database")
         self.data_version: int | None = None  # as last seen
