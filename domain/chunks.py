@@ -1,5 +1,7 @@
 """A chunk as bytes. A typed one starts with a byte that no text has."""
 
+from collections.abc import Sequence
+
 from ebbstore.domain import checks
 from ebbstore.domain.policies import Limits
 from ebbstore.domain.records import Chunk
@@ -17,6 +19,11 @@ def typed(type: object, data: object, limits: Limits) -> bytes:
 
 def is_text(chunk: bytes) -> bool:
     return chunk[:1] != _TYPED
+
+
+def text_of(chunks: Sequence[bytes]) -> bytes:
+    joined = b"".join(chunks)
+    return b"".join([chunk for chunk in chunks if is_text(chunk)]) if _TYPED in joined else joined
 
 
 def decode(seq: int, chunk: bytes) -> Chunk:

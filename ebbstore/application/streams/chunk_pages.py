@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ebbstore.application.values import deadlines
 from ebbstore.domain import checks, records
-from ebbstore.domain.chunks import decode, is_text
+from ebbstore.domain.chunks import decode, text_of
 from ebbstore.domain.errors import StoreCorrupt, ValueCorrupt
 from ebbstore.domain.records import StreamExpired
 from ebbstore.domain.records import StreamState as State
@@ -101,4 +101,4 @@ def text(
                 raise
         yield buffered
 
-    return join_surrogates(b"".join([c for c in chunks if is_text(c)]) for chunks in pages(0))
+    return join_surrogates(map(text_of, pages(0)))
