@@ -189,7 +189,10 @@ def test_whole_turns(bench, tmp_path, request, where):
         times = bench.race({name: partial(side, name) for name in sides}, rounds, check)
     slow = None if url else bench.again(times)
     work = f"Whole agent turns, {CHATS} chats, {where}"
-    peers = {"session": ("the SDK's session", None), "DBOS": ("DBOS and that session", 2)}
-    for peer, (beside, target) in peers.items():
+    peers = {
+        "session": ("the SDK's session", 1 if url else 0.9, 1.3),
+        "DBOS": ("DBOS and that session", 2, 4),
+    }
+    for peer, (beside, target, slow_target) in peers.items():
         row = faster(work, beside, times["ours"], times[peer], target, items=chats * turns)
-        bench.report(row.with_slow_syncs(slow["ours"], slow[peer], target) if slow else row)
+        bench.report(row.with_slow_syncs(slow["ours"], slow[peer], slow_target) if slow else row)

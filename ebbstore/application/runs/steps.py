@@ -44,37 +44,27 @@ class Steps:
         hidden: bool,
     ) -> Any:
         with self._span.step(name) as span:
-            return await self._step(name, function, once, keep, hidden, span)
-
-    async def _step(
-        self,
-        name: str,
-        function: Callable[[], object],
-        once: bool,
-        keep: timedelta | None,
-        hidden: bool,
-        span: traces.Span,
-    ) -> Any:
-        runtime, fence = self._runtime, self._fence
-        async with self._operations.running("step", name, once) as operation:
-            again = name in self._tried
-            if not isinstance(found := await self._recorded.event("step", name), OutputRecorded):
-                is_new = fence.is_first and not again
-                look = partial(commands.step_result, fence=fence, name=name, is_new=is_new)
-                found = await runtime.load(look, commands.to_step(fence, name, is_new))
-            span.set_attribute("ebbstore.step.replayed", found is not None)
-            if found:
-                return await self.value(found)
-            self._operations.work(operation)
-            if once:
+            runtime, fence = self._runtime, self._fence
+            async with self._operations.running("step", name, once) as operation:
+                again = name in self._tried
+                found = await self._recorded.event("step", name)
+                if not isinstance(found, OutputRecorded):
+                    is_new = fence.is_first and not again
+                    look = partial(commands.step_result, fence=fence, name=name, is_new=is_new)
+                    found = await runtime.load(look, commands.to_step(fence, name, is_new))
+                span.set_attribute("ebbstore.step.replayed", found is not None)
+                if found:
+                    return await self.value(found)
+                self._operations.work(operation)
+                if once:
+                    self._tried.add(name)
+                    start = partial(commands.start_step, fence=fence, name=name)
+                    await runtime.write(start, None, commands.to_read(fence))
+                result = await runtime.outcome(function())
                 self._tried.add(name)
-                start = partial(commands.start_step, fence=fence, name=name)
-                await runtime.write(start, None, commands.to_read(fence))
-            result = await runtime.outcome(function())
-            self._tried.add(name)
-            recorded = await runtime.to_the_end(self._record(name, result, keep, hidden, again))
-        is_exact = type(result) in (str, bytes) and not again
-        return result if is_exact else await self.value(recorded)
+                recorded = await runtime.to_the_end(self._record(name, result, keep, hidden, again))
+            is_exact = type(result) in (str, bytes) and not again
+            return result if is_exact else await self.value(recorded)
 
     async def wait(self, wait: Wait) -> commands.Answer:
         runtime, fence = self._runtime, self._fence
