@@ -146,7 +146,10 @@ def test_a_kill_in_the_middle_of_a_merge_loses_nothing(store, open_store, url, a
 def test_a_merge_between_two_queries_of_one_read_changes_nothing(
     store, open_store, url, monkeypatch
 ):
-    talk(store, "ab", 5, lambda _: noise(4000))  # too large to come with the first query
+    for name in "ab":
+        for _ in range(5):
+            with store.batch():  # a page that is too large to come with the first query
+                talk(store, name, 3, lambda _: noise(4000))
     before, fetch = list(store.audit.replay("a")), real("fetch pages")
 
     def merge_first(*args):

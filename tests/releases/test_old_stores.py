@@ -83,6 +83,7 @@ def test_every_kind_of_event_reads_as_it_did_and_the_seal_holds(old, open_store,
 
 def test_unfinished_work_goes_on(old, open_store, values, clock):
     store, seen = open_store(values=values), {}
+    store.adopt()  # the upgrade step for a store with a bucket
     unsettled = [each.id for each in store.submissions.list() if not each.state.settled]
     first = store.conversations.timeline("chat")[0]
     assert store.messages.append("chat", "user", ODD, key="first").id == first.id
