@@ -91,6 +91,7 @@ class AsyncStore:
         self._runtime = runtime = self._runtime_type(self._engine)
         runtime.store = self
         self.name = self._engine.database.name  # for messages: it never holds a password
+        self.retention = self._engine.retention
         self.values = AsyncValues(runtime, engine)
         self.outputs = AsyncOutputs(runtime, engine)
         self.messages = AsyncMessages(runtime, engine)
@@ -258,6 +259,7 @@ class Store(BlockingContext[AsyncStore]):
         super().__init__(inner)
         finish(inner._runtime.open())
         self.name, inner._runtime.store = inner.name, self
+        self.retention = inner.retention
         self.values = Values(inner.values)
         self.outputs = Outputs(inner.outputs)
         self.messages = Messages(inner.messages)

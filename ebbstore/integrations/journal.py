@@ -99,7 +99,7 @@ class Journal(ABC):
         self.id, self.store, self._bridge, self._keep = id, bridge.store, bridge, keep
         self.name = id if thread_of(id) == id else ""  # of its conversation, until `refresh` knows
         self._restores = 0
-        self._exists = self._is_paused = self._is_erased_when_idle = False
+        self._is_paused = self._is_erased_when_idle = False
         self.ahead: dict[str, Value | None] = {}
         self.last_user: Future[None] | None = None
         self.reset()
@@ -154,8 +154,9 @@ class Journal(ABC):
         return {entry.id: entry.at if entry.expired else entry.expires_at for entry in found}
 
     def _note(self, found: Conversation | None) -> None:
-        self._exists, self._is_paused = bool(found), bool(found and found.paused)
-        self._is_erased_when_idle = bool(found and found.erase_at)
+        self._is_paused = bool(found and found.paused)
+        idle_limit = found.erase_at if found else self.store.retention.conversations
+        self._is_erased_when_idle = bool(idle_limit)
 
     async def refresh(self) -> None:
         """Counts first and reads second, so that a new entry cannot hide a retraction."""
@@ -233,12 +234,6 @@ class Journal(ABC):
             self._add(item, record if each is written[-1] else None)
             self._own.add(each.id)
         self._is_paused = paused
-        if not self._exists and state is RunState.UNFINISHED:
-            # Only now can it be read whether the store gives new conversations a retention.
-            self._note(await self.store.conversations.get(self.name))
-            if self._pauses(state) and not self._is_paused:
-                await self._bridge.outside_batch(self.store.conversations.pause(self.name))
-                self._is_paused = True
         self.is_warm = not retract
 
     def _pauses(self, state: RunState | None, written: Iterable[Message | Output] = ()) -> bool:
@@ -288,10 +283,7 @@ class Journal(ABC):
             if (has := self._pauses(state, written)) and not had:
                 found = await store.conversations.get(name)  # the host may have, in mid-run
                 has = not (is_hosts := bool(found and found.paused))
-            may_pause = not self._exists and state is RunState.UNFINISHED  # see `commit`
-            written.append(
-                await self._append_record(record, number, has or (may_pause and not is_hosts))
-            )
+            written.append(await self._append_record(record, number, has))
             if has != had:
                 await (store.conversations.pause if has else store.conversations.resume)(name)
         return written, has or is_hosts
