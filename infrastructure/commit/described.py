@@ -8,7 +8,7 @@ from ebbstore.domain import records
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.conversation_events import ConversationPinned, ConversationUpdated
 from ebbstore.domain.errors import StoreCorrupt
-from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE, Connection
+from ebbstore.infrastructure.database.interface import Connection, damaged_view
 from ebbstore.infrastructure.eventlog import log, mapper
 from ebbstore.projections import conversation_pages, conversations, pins
 from ebbstore.projections.view import Answer, Query, Row, slices
@@ -88,4 +88,4 @@ def _add_holds(sql: Connection, pinned: list[Conversation]) -> None:
 
 
 def damaged(conversation: Conversation) -> StoreCorrupt:
-    return StoreCorrupt(f"The view of {conversation.id!r} is damaged. {REBUILD_OR_RESTORE}")
+    return damaged_view(repr(conversation.id))

@@ -4,10 +4,8 @@ import json
 
 import pytest
 from agents import (
-    GuardrailFunctionOutput,
     OutputGuardrailTripwireTriggered,
     function_tool,
-    output_guardrail,
 )
 
 from ebbstore import AsyncStore, Worker
@@ -16,16 +14,10 @@ from ebbstore.importers import import_file
 from ebbstore.integrations.ai_sdk import chat_messages
 from ebbstore.integrations.openai_agents import run_turn
 from ebbstore.web import conversation_response, stream_response, submission_response
-from tests.integrations.turns import QUIET, scripted
+from tests.integrations.turns import CARD, QUIET, no_cards, scripted
 from tests.web.client import connect
 
 pytestmark = pytest.mark.anyio
-CARD = "4111-1111"
-
-
-@output_guardrail
-def no_cards(context, agent, output):
-    return GuardrailFunctionOutput(None, tripwire_triggered=CARD in str(output))
 
 
 @function_tool

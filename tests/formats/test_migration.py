@@ -474,17 +474,23 @@ def test_published_stores_migrate_and_new_ones_work(stopped, open_store, url, po
         sql(url, "DROP PUBLICATION everything")
 
 
-@pytest.mark.postgres_only
-@without_bucket
-def test_an_administrators_migration_leaves_the_tables_to_their_owner(
-    old_process, open_store, url, values
-):
+def old_store_of_a_plain_role(old_process, url, values):
+    """Create an old store as a role that is no superuser, and return that role's URL."""
     role = f"app_{os.urandom(4).hex()}"
     sql(url, f"CREATE ROLE {role} LOGIN PASSWORD 'dummy-secret'")
     sql(url, f"CREATE SCHEMA {url.partition('schema=')[2]} AUTHORIZATION {role}")
     own_url = url.replace("//ebb:", f"//{role}:")
     with closing(Old(old_process, own_url, values)) as old:
         old.open()
+    return own_url
+
+
+@pytest.mark.postgres_only
+@without_bucket
+def test_an_administrators_migration_leaves_the_tables_to_their_owner(
+    old_process, open_store, url, values
+):
+    own_url = old_store_of_a_plain_role(old_process, url, values)
     open_store().close()
     with Store(own_url) as store:
         store.messages.append("chat", "user", "hello")
@@ -568,12 +574,7 @@ def test_the_salt_leaves_the_servers_statistics(stopped, open_store, url):
 @pytest.mark.postgres_only
 @without_bucket
 def test_a_role_that_cannot_purge_the_statistics_is_told_who_can(old_process, url, values):
-    role = f"app_{os.urandom(4).hex()}"
-    sql(url, f"CREATE ROLE {role} LOGIN PASSWORD 'dummy-secret'")
-    sql(url, f"CREATE SCHEMA {url.partition('schema=')[2]} AUTHORIZATION {role}")
-    own_url = url.replace("//ebb:", f"//{role}:")
-    with closing(Old(old_process, own_url, values)) as old:
-        old.open()
+    own_url = old_store_of_a_plain_role(old_process, url, values)
     sql(url, "ANALYZE settings")
     with Store(own_url) as store:
         with pytest.raises(StorageError, match=r"key was changed.*VACUUM FULL pg_statistic"):

@@ -23,23 +23,19 @@ from tests.integrations.test_session_runner import compacting
 from tests.integrations.test_turn import deploy, parked, tool
 from tests.integrations.test_turn_stops import REFUSAL, cancel, failed, hanging, in_turn, started
 from tests.integrations.turns import (
+    CARD,
     QUIET,
     RateLimit,
     chunks,
     finish,
     history,
     next_prompt,
+    no_cards,
     scripted,
     turn,
 )
 
 pytestmark = pytest.mark.anyio
-CARD = "4111-1111"
-
-
-@output_guardrail
-def no_cards(context, agent, output):
-    return GuardrailFunctionOutput(None, tripwire_triggered=CARD in str(output))
 
 
 def thought(text):

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from agents import Agent, function_tool
+from agents import Agent, GuardrailFunctionOutput, function_tool, output_guardrail
 from openai.types.responses import Response, ResponseCompletedEvent
 
 from ebbstore import Suspended
@@ -10,12 +10,18 @@ from ebbstore.demo.scripted_model import Scripted, call
 from ebbstore.integrations.openai_agents import EbbSession, at_most_once, run_turn
 
 QUIET = {"tracing_disabled": True}
+CARD = "4111-1111"
 LOG = "".join(f"line {n}\n" for n in range(10_000))
 ANSWER = "Let me look.\n\nI will deploy.\n\nAll done."
 HISTORY = [
     *("go", "Let me look.", "read_log()", "send_email()", "result", "result"),
     *("I will deploy.", "deploy()", "result", "All done."),
 ]
+
+
+@output_guardrail
+def no_cards(context, agent, output):
+    return GuardrailFunctionOutput(None, tripwire_triggered=CARD in str(output))
 
 
 class RateLimit(Exception):

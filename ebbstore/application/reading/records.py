@@ -1,7 +1,6 @@
 """The records of submissions and streams, with what their aggregates do not hold."""
 
 from ebbstore.application.runtime import Runtime
-from ebbstore.application.streams import chunk_pages
 from ebbstore.domain import checks, records
 from ebbstore.domain.stream import Stream
 from ebbstore.domain.submission import Submission
@@ -9,7 +8,7 @@ from ebbstore.domain.submission_events import SubmissionRequeued
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.repository import Repository
-from ebbstore.infrastructure.database.interface import Connection
+from ebbstore.infrastructure.database.interface import Connection, damaged_view
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.projections.view import slices
 
@@ -41,6 +40,6 @@ def of_streams(sql: Connection, streams: list[Stream]) -> list[records.Stream]:
         for entry, stored in segments.counts(sql, some).items():
             # A damaged index that hides a stream's end would make it pass for a live one.
             if entry not in viewed or viewed[entry].state != found[entry].state:
-                raise chunk_pages.damaged_view(found[entry].id)
+                raise damaged_view(f"stream {found[entry].id}")
             found[entry] = records.amend(found[entry], chunk_count=stored)
     return list(found.values())

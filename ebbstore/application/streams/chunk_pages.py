@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ebbstore.application.values import deadlines
 from ebbstore.domain import checks, records
 from ebbstore.domain.chunks import decode, text_of
-from ebbstore.domain.errors import StoreCorrupt, ValueCorrupt
+from ebbstore.domain.errors import ValueCorrupt
 from ebbstore.domain.records import StreamExpired
 from ebbstore.domain.records import StreamState as State
 from ebbstore.domain.stream_events import StreamStarted
@@ -16,7 +16,7 @@ from ebbstore.domain.text import join_surrogates
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transactions import Transactions
-from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE, Connection
+from ebbstore.infrastructure.database.interface import Connection, damaged_view
 from ebbstore.projections import stream_retention
 from ebbstore.projections.view import slices
 
@@ -63,11 +63,7 @@ def fetch(
 def require_viewed(sql: Connection, stream: records.Stream, entry: int) -> None:
     """Readers go by the view for where a stream ends, and how."""
     if segments.extents(sql, [entry]).get(entry) != (stream.state, stream.chunk_count):
-        raise damaged_view(stream.id)
-
-
-def damaged_view(id: str) -> StoreCorrupt:
-    return StoreCorrupt(f"The view of stream {id} is damaged. {REBUILD_OR_RESTORE}")
+        raise damaged_view(f"stream {stream.id}")
 
 
 def require_chunks(sql: Connection, started: StreamStarted, now: datetime) -> None:
