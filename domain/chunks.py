@@ -11,8 +11,9 @@ TEXT = "text"
 _TYPED = b"\xfe"
 
 
-def typed(type: object, data: object, limits: Limits) -> bytes:
-    pair = [checks.name(type, "type"), data]
+def typed(type: object, data: object, limits: Limits, lasting: object = None) -> bytes:
+    """`lasting` is what outlives the chunk in place of its data."""
+    pair = [checks.name(type, "type"), data, *([] if lasting is None else [lasting])]
     limits.check_chunk(least_json_size(pair), 0)
     return _TYPED + to_bytes(compact_json(pair))
 
@@ -26,8 +27,8 @@ def text_of(chunks: Sequence[bytes]) -> bytes:
     return b"".join([chunk for chunk in chunks if is_text(chunk)]) if _TYPED in joined else joined
 
 
-def decode(seq: int, chunk: bytes) -> Chunk:
+def decode(seq: int, chunk: bytes, lasting: bool = False) -> Chunk:
     if is_text(chunk):
         return Chunk(seq, to_text(chunk))
-    type, data = from_json(chunk[1:])
-    return Chunk(seq, data, type)
+    type, *data = from_json(chunk[1:])
+    return Chunk(seq, data[-lasting], type)

@@ -6,16 +6,38 @@ from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any
 
+from xxhash import xxh3_64_intdigest
+
 from ebbstore.domain import conversation_events as events
 from ebbstore.domain.entry import AnyEntry, EntryAdded
-from ebbstore.domain.errors import Conflict, Erased, LimitExceeded, NotFound, Pinned
-from ebbstore.domain.event import Event
+from ebbstore.domain.errors import Conflict, Erased, LimitExceeded, NotFound, Pinned, Stale
+from ebbstore.domain.event import Event, topics_of
 from ebbstore.domain.policies import Limits
-from ebbstore.domain.submission_events import SubmissionAdmitted, SubmissionSettled
+from ebbstore.domain.submission_events import (
+    SubmissionAborted,
+    SubmissionAdmitted,
+    SubmissionFailed,
+    SubmissionSettled,
+)
 
 MAX_HOLDS = 100  # all are loaded whenever it is listed
 _IDS_PER_EVENT = 64
 _ACTIVITY = EntryAdded, SubmissionSettled, events.ConversationResumed
+_REVISING = topics_of(
+    *(events.ConversationPinned, events.ConversationPaused, events.ConversationResumed),
+    *(events.ConversationForked, events.VisibilityChanged, SubmissionFailed, SubmissionAborted),
+)
+
+
+def revision_after(event: Event) -> int | None:
+    """A new revision, if the event bears on a history: its entries, their expiry, or a Stop.
+
+    It is a hash and not a count, so that a log which was restored cannot repeat one.
+    """
+    fields = vars(event)
+    if fields.get("history") or (event.TOPIC in _REVISING and not fields.get("at_once")):
+        return xxh3_64_intdigest(event.originator_id.encode()) >> 2
+    return None
 
 
 @dataclass
@@ -36,6 +58,7 @@ class Conversation:
     retained: bool = False  # its retention has been set, though perhaps to never
     keep_idle: timedelta | None = None
     erase_at: datetime | None = None
+    revision: int = 0
     # Users' text, which the view only points at. The repository loads it for those who ask.
     details: events.ConversationUpdated | None = field(default=None, compare=False)
     holds: set[str] = field(default_factory=set, compare=False)
@@ -43,6 +66,7 @@ class Conversation:
 
     def apply(self, event: Event) -> None:
         self.token, self.active_at = event.token, self.active_at or event.timestamp
+        self.revision = revision_after(event) or self.revision
         if self.keep_idle and self.erase_at and isinstance(event, _ACTIVITY):
             self.erase_at = max(self.erase_at, event.timestamp + self.keep_idle)
         if isinstance(event, (EntryAdded, events.Opening)):
@@ -71,6 +95,7 @@ class Conversation:
             self.active_at, self.entries, self.unsettled, self.erased = None, 0, 0, True
             self.condemned = self.paused = self.reserved = self.retained = False
             self.keep_idle, self.erase_at, self.final = None, None, event.final
+            self.revision = 0
 
     @property
     def owner(self) -> str | None:
@@ -83,6 +108,10 @@ class Conversation:
     def require_writable(self) -> None:
         if self.erased or self.condemned:
             raise Erased(f"Conversation {self.id!r} was erased. Use another id.")
+
+    def require_revision(self, revision: int | None) -> None:
+        if revision not in (None, self.revision):
+            raise Stale(f"Conversation {self.id!r} has changed since it was read. Read it again.")
 
     def require_unpinned(self) -> None:
         if self.pinned:
@@ -102,15 +131,14 @@ class Conversation:
         entries: Mapping[str, tuple[int, bool]],
         *,
         visible: bool,
-        author: str | None = None,
+        **why: object,
     ) -> None:
         """Restore or retract entries, given by id with their position and whether they show."""
         self.require_writable()
         change = events.EntriesRestored if visible else events.EntriesRetracted
         changed = ((id, position) for id, (position, shown) in entries.items() if shown != visible)
         while some := dict(islice(changed, _IDS_PER_EVENT)):
-            fields = {"ids": tuple(some), "entries": tuple(some.values()), "submission": author}
-            self._trigger(change, now, new_id(), **fields)
+            self._trigger(change, now, new_id(), ids=(*some,), entries=(*some.values(),), **why)
 
     def rewind(self, now: datetime, event_id: str, to: str, place: int) -> None:
         self._trigger(events.ConversationRewound, now, event_id, to=to, place=place)

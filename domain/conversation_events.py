@@ -10,13 +10,19 @@ DEFAULT_HOLD = "default"
 
 
 class VisibilityChanged(Event):
-    """`submission` is the turn that did it, or whose rewind did. Rewinding that turn undoes it."""
+    """`submission` is the turn that did it, or whose rewind did. Rewinding that turn undoes it.
+
+    With `at_once`, they were added in the same commit, and never showed. `because` is the
+    submission or stream that they repeat, and so follow.
+    """
 
     HIDES: ClassVar[bool]
 
     ids: tuple[str, ...]
     entries: tuple[int, ...]
     submission: str | None = None
+    at_once: bool | None = None
+    because: str | None = None
 
 
 class EntriesRetracted(VisibilityChanged):

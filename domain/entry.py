@@ -1,6 +1,6 @@
 """What the aggregates of a timeline have in common: messages, outputs, submissions and streams."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import cache
 from hashlib import sha256
@@ -11,8 +11,8 @@ from eventsourcing.utils import resolve_topic
 
 from ebbstore.domain.errors import Conflict
 from ebbstore.domain.event import Event
-from ebbstore.domain.records import EntryKind, amend, assemble
-from ebbstore.domain.refs import Meta, Ref
+from ebbstore.domain.records import ANSWER, EntryKind, amend, assemble
+from ebbstore.domain.refs import Meta, Ref, ref_id
 
 
 class Mark(NamedTuple):
@@ -74,9 +74,41 @@ class ValueEvent(EntryEvent):
         """Every ref of this event, by slot."""
         return (self.ref,)
 
-    def holder(self) -> str | None:
-        """The unsettled submission that keeps these values from expiring."""
+    def holder(self, slot: int = 0) -> str | None:
+        """The unsettled submission that keeps this value from expiring."""
         return None
+
+
+class Written(EntryAdded, ValueEvent, Marking):
+    """The first event of a message or an output.
+
+    `history` marks one of a framework's history. `step` is the name under which its run finds it
+    again, or is empty if it needs none. `repeats` is the id of the submission or stream whose words
+    it holds too, or ANSWER for those of its turn's streams.
+    """
+
+    submission: str | None = None
+    attempt: int | None = None
+    history: bool | None = None
+    step: str | None = None
+    repeats: str | None = None
+
+    def marks(self) -> Iterable[Mark]:
+        if self.submission and not self.copied and self.step is not None:
+            yield Mark(self.submission, "step", self.step or self.originator_id)
+
+    def handed_on(self, id: str, now: datetime, successors: Mapping[str | None, str]) -> Self:
+        """As a retry's own. It shares the value, for as long again."""
+        due = self.ref.expires_at and max(self.ref.expires_at, self.timestamp)
+        return amend(
+            self,
+            originator_id=id,
+            timestamp=now,
+            ref=amend(self.ref, id=ref_id(id), expires_at=due and now + (due - self.timestamp)),
+            submission=successors[self.submission],
+            attempt=None,
+            repeats=successors.get(self.repeats, self.repeats),
+        )
 
 
 class ExpiryEvent(EntryEvent):
@@ -186,7 +218,8 @@ class EntryAggregate(BaseAggregate[str], Generic[Origin]):
 
     def links(self) -> Iterable[str | None]:
         """The other entries that a copy of it points at, if they are copied too."""
-        return (self.author,)
+        repeats = getattr(self.origin, "repeats", None)
+        return self.author, None if repeats == ANSWER else repeats
 
     def copy(self, fork: Fork, position: int, expired: bool, due: datetime | None) -> Self:
         """A settled entry as the fork's own. It shares the values, and keeps their deadlines.
@@ -208,7 +241,10 @@ class EntryAggregate(BaseAggregate[str], Generic[Origin]):
 
     def _copied_events(self, fork: Fork) -> Iterable[EntryEvent]:
         """The events that give its present state, less what ties them to the source."""
-        yield amend(self.origin, submission=fork.link(self.author), attempt=None)
+        author, repeats = map(fork.link, self.links())
+        if getattr(self.origin, "repeats", None) == ANSWER:
+            repeats = ANSWER
+        yield amend(self.origin, submission=author, attempt=None, repeats=repeats)
 
     def _trigger(self, event_class: type[EntryEvent], now: datetime, **fields: object) -> None:
         """`trigger_event`, without the frozen dataclass's __init__, which is most of its cost."""

@@ -21,6 +21,10 @@ class Conflict(EbbstoreError):
     """The write contradicts what is already stored."""
 
 
+class Stale(Conflict):
+    """The conversation no longer has the revision that an `append` was made for."""
+
+
 class Pinned(Conflict):
     """The conversation is under a legal hold."""
 

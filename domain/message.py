@@ -4,17 +4,15 @@ from datetime import datetime
 from typing import Self
 
 from ebbstore.domain import records
-from ebbstore.domain.entry import EntryAdded, EntryAggregate, Header, ValueEvent
+from ebbstore.domain.entry import EntryAggregate, Header, Written
 from ebbstore.domain.refs import Measure, identity, ref_id
 
 
-class MessageAppended(EntryAdded, ValueEvent):
+class MessageAppended(Written):
     TOPIC = "ebb.message.appended"
     KIND = "message"
 
     role: str
-    submission: str | None = None
-    attempt: int | None = None
 
     def content(self) -> object:
         return self.KIND, self.role, identity(self.ref)

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from ebbstore.domain.errors import EbbstoreError
-from ebbstore.domain.refs import Meta, Ref, Value
+from ebbstore.domain.refs import Meta, Ref, Value, ValueInput
 
 T = TypeVar("T")
 EntryKind: TypeAlias = Literal["submission", "message", "stream", "output"]
@@ -16,6 +16,7 @@ ProblemKind: TypeAlias = Literal[
     "chain", "seal", "view", "missing", "corrupt", "orphan", "stray", "copy"
 ]
 DEFAULT_QUEUE = "default"
+QUESTION, ANSWER = "question", "answer"  # what an entry may repeat of its own turn
 
 _new, _set = object.__new__, object.__setattr__
 
@@ -131,6 +132,7 @@ class Stream:
     meta: Meta | None
     at: datetime
     follows: str | None = None  # the stream of the same run before a wait
+    parts: Ref | None = None  # what outlives its typed chunks, for `streams.parts`
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,37 @@ class Entry:
     retracted: bool = False
     purpose: Purpose | None = None  # of an output that the store recorded for a run
     attempt: int | None = None  # the number of the attempt that wrote it
+    repeats: str | None = None  # see NewEntry
+
+
+@dataclass(frozen=True)
+class NewEntry:
+    """An entry for `conversations.append`: a message if it has a `role`, an output if a `tool`.
+
+    A `hidden` one is retracted from the start. `expires_at` is an output's deadline, in place of
+    `keep`. `repeats` says that a message holds the words of its turn's "question" or "answer", or
+    of the submission or stream with that id. Retracting that one then hides this one too.
+    """
+
+    value: ValueInput
+    role: str | None = None
+    tool: str | None = None
+    meta: Meta | None = None
+    key: str | None = None
+    at: datetime | None = None
+    keep: timedelta | None = None
+    expires_at: datetime | None = None
+    hidden: bool = False
+    repeats: str | None = None
+
+
+@dataclass(frozen=True)
+class Appended:
+    """The entries of one `append`, and the conversation's revision `before` and after it."""
+
+    entries: tuple[Entry, ...]
+    before: int
+    revision: int
 
 
 @dataclass(frozen=True)
@@ -199,6 +232,7 @@ class Conversation:
     restores: int = 0  # grows when entries show again, which `entries` alone may not tell
     paused: bool = False
     retained: bool = False  # its retention has been set. With no `erase_at`, it is never erased
+    revision: int = 0  # for `append`. It changes whenever a framework's history may have
 
 
 @dataclass(frozen=True)

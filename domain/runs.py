@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import datetime
 
+from ebbstore.domain.entry import Written
 from ebbstore.domain.errors import Conflict, StepInDoubt
 from ebbstore.domain.event import Event
 from ebbstore.domain.output import OutputRecorded
@@ -16,14 +17,14 @@ from ebbstore.domain.submission_events import (
 )
 
 
-def step_result(recorded: Event | None) -> OutputRecorded | None:
+def step_result(recorded: Event | None) -> Written | None:
     """None if the step is still to run."""
     if isinstance(recorded, SubmissionStepStarted):
         raise StepInDoubt(
             f"The step {recorded.name!r} may run only once. It was started and has no result, so "
             "find out whether it had its effect."
         )
-    return recorded if isinstance(recorded, OutputRecorded) else None
+    return recorded if isinstance(recorded, Written) else None
 
 
 def as_begun(wait: Wait, recorded: Event | None) -> Wait:

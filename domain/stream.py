@@ -1,9 +1,9 @@
 """The state machine of a stream."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from ebbstore.domain import records
 from ebbstore.domain import stream_events as events
@@ -13,6 +13,9 @@ from ebbstore.domain.policies import Retention, output_deadline
 from ebbstore.domain.records import StreamState as State
 from ebbstore.domain.records import amend
 from ebbstore.domain.refs import Measure, Ref, ref_id
+
+Kept: TypeAlias = Sequence[Measure]
+"""What outlives a stream's chunks: its message, and then its parts if it has typed ones."""
 
 
 class NotSalvaged(Conflict):
@@ -59,12 +62,11 @@ class Stream(EntryAggregate[events.StreamStarted]):
     def refs(self) -> tuple[Ref, ...]:
         return self.kept.refs() if self.kept else ()
 
-    def complete(self, now: datetime, chunk_count: int, message: Measure) -> None:
-        ref, exact = message.describe(ref_id(self.id))
-        self._finish(events.StreamCompleted, now, chunk_count, ref=ref, exact=exact)
+    def complete(self, now: datetime, chunk_count: int, kept: Kept) -> None:
+        self._finish(events.StreamCompleted, now, chunk_count, **self._described(kept))
 
     def fail(
-        self, now: datetime, chunk_count: int, partial: Measure, error: str, held_by: str | None
+        self, now: datetime, chunk_count: int, partial: Kept, error: str, held_by: str | None
     ) -> None:
         kept = self._partial(now, partial, held_by)
         self._finish(events.StreamFailed, now, chunk_count, error=error, **kept)
@@ -92,7 +94,7 @@ class Stream(EntryAggregate[events.StreamStarted]):
     def needs_salvage(self) -> bool:
         return self.state is State.INTERRUPTED and self.message is None
 
-    def salvage(self, now: datetime, partial: Measure, held_by: str | None) -> None:
+    def salvage(self, now: datetime, partial: Kept, held_by: str | None) -> None:
         if not self.needs_salvage:
             raise Conflict(f"Stream {self.id} was not interrupted, or has its message.")
         self._trigger(events.StreamSalvaged, now, **self._partial(now, partial, held_by))
@@ -118,17 +120,21 @@ class Stream(EntryAggregate[events.StreamStarted]):
         yield amend(self.origin, submission=author, attempt=None, follows=follows)
         if self.ended.originator_version != self.kept.originator_version:
             yield self.ended
-        yield amend(self.kept, held_by=None)
+        yield amend(self.kept, held_by=None, parts=self.kept.parts and fork.ref(self.kept.parts))
         yield records.assemble(events.ChunksExpired, {})
 
     def _abandoned_at(self, last_chunk: datetime | None) -> datetime:
         return (last_chunk or self.origin.timestamp) + self.origin.keep_abandoned
 
-    def _partial(self, now: datetime, text: Measure, held_by: str | None) -> dict[str, Any]:
+    def _partial(self, now: datetime, kept: Kept, held_by: str | None) -> dict[str, Any]:
         started = self.origin
-        expires_at = output_deadline(now, text.size, started.keep_partial, started.expire_over)
-        ref, exact = text.describe(ref_id(self.id), expires_at)
-        return {"ref": ref, "exact": exact, "held_by": held_by}
+        expires_at = output_deadline(now, kept[0].size, started.keep_partial, started.expire_over)
+        return self._described(kept, expires_at) | {"held_by": held_by}
+
+    def _described(self, kept: Kept, expires_at: datetime | None = None) -> dict[str, Any]:
+        ref, exact = kept[0].describe(ref_id(self.id), expires_at)
+        parts = kept[1].describe(ref_id(self.id, 1))[0] if kept[1:] else None
+        return {"ref": ref, "exact": exact, "parts": parts}
 
     def _finish(
         self, end: type[events.StreamEnded], now: datetime, count: int, **fields: object
@@ -149,4 +155,5 @@ class Stream(EntryAggregate[events.StreamStarted]):
             meta=deepcopy(made.meta),  # the event may be kept in memory
             at=made.at,
             follows=made.follows,
+            parts=self.kept.parts if self.kept else None,
         )

@@ -12,6 +12,7 @@ from ebbstore.domain.errors import (
     StreamClosed,
 )
 from ebbstore.domain.records import StreamState as State
+from ebbstore.domain.refs import Ref
 
 
 class StreamEvent(EntryEvent):
@@ -77,13 +78,20 @@ class StreamEnded(StreamEvent):
 
 
 class StreamMessageKept(StreamEvent, ValueEvent):
-    """`ref` is its message. The submission `held_by` keeps a partial one from expiring."""
+    """`ref` is its message. The submission `held_by` keeps a partial one from expiring.
+
+    `parts` is what outlives its typed chunks, if it has any.
+    """
 
     held_by: str | None = None
     error: str | None = None
+    parts: Ref | None = None
 
-    def holder(self) -> str | None:
-        return self.held_by
+    def refs(self) -> tuple[Ref, ...]:
+        return (self.ref, self.parts) if self.parts else (self.ref,)
+
+    def holder(self, slot: int = 0) -> str | None:
+        return None if slot else self.held_by
 
     def apply(self, aggregate: Any) -> None:
         super().apply(aggregate)

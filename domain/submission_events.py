@@ -47,7 +47,7 @@ class SubmissionAdmitted(SubmissionEvent, EntryAdded, ValueEvent, Marking):
     def refs(self) -> tuple[Ref, ...]:
         return (self.ref, *self.attachments)
 
-    def holder(self) -> str | None:
+    def holder(self, slot: int = 0) -> str | None:
         return self.originator_id
 
 

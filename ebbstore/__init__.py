@@ -17,6 +17,7 @@ from ebbstore.domain.errors import (
     NotFound,
     Pinned,
     ReadOnly,
+    Stale,
     StepInDoubt,
     StorageError,
     StoreClosed,
@@ -30,6 +31,7 @@ from ebbstore.domain.errors import (
 )
 from ebbstore.domain.policies import Limits, Retention
 from ebbstore.domain.records import (
+    Appended,
     Change,
     Chunk,
     Conversation,
@@ -38,6 +40,7 @@ from ebbstore.domain.records import (
     LogEntry,
     Match,
     Message,
+    NewEntry,
     Output,
     Problem,
     QueueStats,
@@ -60,6 +63,7 @@ from ebbstore.domain.retry import Retry
 from ebbstore.worker.worker import Worker
 
 __all__ = [
+    "Appended",
     "AsyncAttempt",
     "AsyncProjectionRun",
     "AsyncStore",
@@ -83,6 +87,7 @@ __all__ = [
     "Match",
     "Message",
     "Meta",
+    "NewEntry",
     "NotFound",
     "Output",
     "Pinned",
@@ -97,6 +102,7 @@ __all__ = [
     "Retention",
     "Retry",
     "Space",
+    "Stale",
     "Stats",
     "StepInDoubt",
     "StorageError",

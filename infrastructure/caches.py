@@ -11,6 +11,7 @@ V = TypeVar("V")
 PAGES_BYTES = 32 * 2**20
 CIPHERS_BYTES = 4 * 2**20
 HISTORIES_BYTES = 256 * 2**20
+THREADS_BYTES = 128 * 2**20
 
 
 class Cache(Generic[V]):
@@ -46,10 +47,11 @@ class Caches:
         self.pages = Cache[dict[int, bytes]](PAGES_BYTES)
         self.ciphers = Cache[Any](CIPHERS_BYTES)
         self.histories = Cache[Any](HISTORIES_BYTES)
+        self.threads = Cache[Any](THREADS_BYTES)  # what the frameworks' adapters make of those
         self.clearings = 0  # so that a read which an erasure overtook keeps nothing
         self.known: Any = None  # the aggregates that the last commit left
 
     def clear(self) -> None:
         self.known, self.clearings = None, self.clearings + 1
-        for cache in (self.pages, self.ciphers, self.histories):
+        for cache in (self.pages, self.ciphers, self.histories, self.threads):
             cache.clear()

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeAlias
 
-from ebbstore.domain.entry import ValueEvent
 from ebbstore.domain.errors import ValueCorrupt
 from ebbstore.domain.event import Event
+from ebbstore.domain.submission_events import SubmissionAdmitted
 from ebbstore.infrastructure.blobs import parts, table
 from ebbstore.infrastructure.blobs.bucket.interface import BucketDown
 from ebbstore.infrastructure.blobs.bucket.objects import Objects
@@ -74,7 +74,9 @@ class Copying:
     def meet(self, event: Event) -> None:
         """Call it for the whole log. Only events have digests, and say what is an attachment."""
         self._encrypting.give_keys(event)
-        for ref in event.refs()[1:] if self._objects and isinstance(event, ValueEvent) else ():
+        for ref in (
+            event.refs()[1:] if self._objects and isinstance(event, SubmissionAdmitted) else ()
+        ):
             blob = is_for_bucket(ref.size, attached=True) and table.find(self._out, ref.sha256)
             if blob and not blob.bucket:
                 self._receive(

@@ -36,6 +36,7 @@ _VERSIONS = Insert("INSERT INTO versions VALUES {?, ?, ?}")
 class First(NamedTuple):
     position: int
     token: int
+    kind: str = ""
 
 
 def packed(id: str) -> bytes:
@@ -69,12 +70,12 @@ def first(sql: Sql, id: str) -> First | None:
 def ask_shown(sql: Sql, ids: Sequence[str]) -> Answer[dict[str, tuple[First, bool]]]:
     """Where these entries are, and whether their timelines show them."""
     answer = sql.ask(
-        "SELECT id, position, token, EXISTS (SELECT 1 FROM timeline t WHERE t.token = a.token"
-        " AND retracted = 0 AND t.position = a.position)"
-        f" FROM aggregates a WHERE id IN ({marks(ids)})",
+        "SELECT id, a.position, a.token, kind, retracted FROM aggregates a LEFT JOIN timeline t"
+        " ON t.token = a.token AND retracted IN (0, 1) AND t.position = a.position"
+        f" WHERE id IN ({marks(ids)})",
         list(map(packed, ids)),
     )
-    return lambda: {id.hex(): (First(*first), bool(shows)) for id, *first, shows in answer()}
+    return lambda: {id.hex(): (First(*first), hidden == 0) for id, *first, hidden in answer()}
 
 
 def shown(sql: Sql, ids: Sequence[str]) -> dict[str, tuple[First, bool]]:

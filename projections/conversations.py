@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from operator import attrgetter
 
-from ebbstore.domain.conversation import Conversation
+from ebbstore.domain.conversation import Conversation, revision_after
 from ebbstore.domain.conversation_events import (
     ConversationCondemned,
     ConversationErased,
@@ -27,7 +27,7 @@ from ebbstore.domain.conversation_events import (
     Opening,
     VisibilityChanged,
 )
-from ebbstore.domain.entry import EntryAdded
+from ebbstore.domain.entry import EntryAdded, Written
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.domain.event import Event
 from ebbstore.domain.submission_events import SubmissionSettled
@@ -69,6 +69,7 @@ view = View(
         details INTEGER,
         owner_hash BLOB,
         restores INTEGER NOT NULL DEFAULT 0,
+        revision INTEGER NOT NULL DEFAULT 0,
         -- Restates Conversation.is_over. In an index's condition it would cost every write.
         due INTEGER GENERATED ALWAYS AS (
             CASE WHEN pinned = 0 AND (unsettled + paused = 0 OR condemned = 1) THEN erase_at END
@@ -94,7 +95,7 @@ HAS_TEXT = "CASE WHEN c.details IS NULL THEN c.pinned ELSE 1 END"  # which only 
 IS_PAUSED = "(SELECT paused FROM conversations WHERE token = ?) = 1"
 IS_PINNED = "COALESCE((SELECT pinned FROM conversations WHERE token = ?), 0)"
 _FLAGS = "pinned, erased, condemned, paused, reserved, final, retained"
-COLUMNS = f"c.token, active_at, entries, unsettled, {_FLAGS}, keep_idle, erase_at"
+COLUMNS = f"c.token, active_at, entries, unsettled, {_FLAGS}, keep_idle, erase_at, revision"
 _OPENED = Insert(
     "INSERT INTO conversations (token, name_hash, active_at, entries, unsettled)"
     " VALUES {?, ?, ?, ?, ?}"
@@ -116,9 +117,10 @@ _RETAINED = Update(
 )
 _CHANGED = Update(
     "conversations",
-    "token entries unsettled restores reserved added busy",
+    "token entries unsettled restores reserved added busy revision",
     "entries = entries + v.entries, unsettled = unsettled + v.unsettled,"
     " restores = restores + v.restores, reserved = COALESCE(v.reserved, reserved),"
+    " revision = COALESCE(v.revision, revision),"
     " active_at = CASE WHEN v.added > active_at THEN v.added ELSE active_at END,"
     " erase_at = CASE WHEN v.busy + keep_idle > erase_at THEN v.busy + keep_idle ELSE erase_at END",
     "token = v.token",
@@ -136,6 +138,7 @@ class _Change:
     reserved: int | None = None
     added: int | None = None  # when the last entry was
     busy: int | None = None  # when it was last kept from being idle
+    revision: int | None = None
 
     def note_activity(self, event: Event) -> int:
         at = micros(event.timestamp) or 0
@@ -157,6 +160,11 @@ def _open(sql: Sql, event: Event, entries: int = 0, unsettled: int = 0) -> None:
     _OPENED.add(sql, (event.token, name_hash, micros(event.timestamp), entries, unsettled))
     _NAMES.add(sql, (prefixes.of(name_hash),))
     sql.pending(_TOTAL)[event.token] = None
+
+
+def _revised(sql: Sql, position: int, event: Event) -> None:
+    if revision := revision_after(event):
+        _change(sql, event).revision = revision
 
 
 @view.on(EntryAdded)
@@ -242,6 +250,10 @@ def _unpinned(sql: Sql, position: int, event: ConversationUnpinned) -> None:
         sql.run("UPDATE conversations SET pinned = 0 WHERE token = ?", (event.token,))
 
 
+for _kind in (Written, SubmissionSettled, VisibilityChanged, Opening, ConversationResumed):
+    view.on(_kind)(_revised)
+
+
 @view.on(ConversationErased)
 def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
     # In a rebuild the earlier events are gone, and there is no row to replace.
@@ -284,10 +296,10 @@ def beside(query: Query, columns: str) -> Query:
 
 
 def restore(name: str, row: Row) -> Conversation:
-    token, active_at, entries, unsettled, *flags, keep_idle, erase_at = row
+    token, active_at, entries, unsettled, *flags, keep_idle, erase_at, revision = row
     keep = None if keep_idle is None else moment(keep_idle) - moment(0)
     counted = token, optional_moment(active_at), entries, unsettled
-    state: Row = (*counted, *map(bool, flags), keep, optional_moment(erase_at))
+    state: Row = (*counted, *map(bool, flags), keep, optional_moment(erase_at), revision)
     return Conversation(name, *state)
 
 

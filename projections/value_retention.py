@@ -99,7 +99,7 @@ def _kept(sql: Sql, position: int, event: ValueEvent) -> None:
             owners[value] = value, owners.get(value, (value, 0))[1] + 1
             since = event.timestamp if ref.expires_at and not slot else None
             kept_for = ref.expires_at and since and (ref.expires_at - since) // timedelta.resolution
-            held = micros(ref.expires_at), kept_for, event.holder(), event.token, micros(since)
+            held = micros(ref.expires_at), kept_for, event.holder(slot), event.token, micros(since)
             _ADDED.add(sql, (*owner, *held, event.token))
 
 

@@ -11,18 +11,19 @@ from types import EllipsisType
 from typing import Literal, TypeVar
 
 from ebbstore.api.bridge import Blocking, Section, blocking, blocking_feed
-from ebbstore.application.conversations import changes, fork, turns
+from ebbstore.application.conversations import changes, fork, turns, visibility
 from ebbstore.application.progress import Access, Progress, guarded, silent
 from ebbstore.application.queue import submissions
 from ebbstore.application.reading import following, history_cache
 from ebbstore.application.reading.reader import Load
 from ebbstore.application.runtime import Feed
+from ebbstore.application.writing import appending
 from ebbstore.application.writing.batches import require_no_batch, unit
 from ebbstore.domain import checks, generations
 from ebbstore.domain import conversation as aggregate
 from ebbstore.domain.conversation_events import DEFAULT_HOLD
 from ebbstore.domain.errors import InvalidInput
-from ebbstore.domain.records import Change, Conversation, Entry, Receipt
+from ebbstore.domain.records import Appended, Change, Conversation, Entry, NewEntry, Receipt
 from ebbstore.domain.refs import Meta
 from ebbstore.domain.stream import NotSalvaged
 from ebbstore.infrastructure.commit.needs import NOTHING, Needs
@@ -171,6 +172,29 @@ class AsyncConversations(Section):
         position = checks.position(after, "after", 0)
         return following.ChangeFeed(self._runtime, _name(conversation), position)
 
+    async def append(
+        self,
+        conversation: str,
+        entries: Iterable[NewEntry],
+        *,
+        retract: Iterable[str] = (),
+        restore: Iterable[str] = (),
+        if_revision: int | None = None,
+    ) -> Appended:
+        """Hide and restore some entries and add others, all in one commit, even inside a batch.
+
+        With `if_revision`, it raises Stale unless the conversation still has that revision, which
+        is 0 before its first write. Under an attempt that the caller has claimed for this
+        conversation, they belong to its turn. In a worker's handler they are fenced too.
+        """
+        change = appending.Change(
+            checks.several(entries, "entries", "NewEntry", checks.MAX_FETCHED),
+            checks.several(retract, "retract", "ids", checks.MAX_FETCHED),
+            checks.several(restore, "restore", "ids", checks.MAX_FETCHED),
+            None if if_revision is None else checks.count(if_revision, "if_revision"),
+        )
+        return await appending.Append(self._runtime, _name(conversation), change)()
+
     async def update(
         self,
         conversation: str,
@@ -228,17 +252,20 @@ class AsyncConversations(Section):
         await self._run(partial(turns.rewind, name=name, to=id))
 
     async def retract(self, conversation: str, *ids: str) -> None:
-        """Hide entries from the timeline. They stay in the log, and `get` still finds them."""
+        """Hide entries from the timeline. They stay in the log, and `get` still finds them.
+
+        With a submission or a stream, it hides the copies of its words that a history has.
+        """
         name = _name(conversation)
         await self._run(
-            lambda tx: changes.show(tx, name, ids, visible=False), changes.to_show(name, ids)
+            lambda tx: visibility.show(tx, name, ids, visible=False), visibility.to_show(name, ids)
         )
 
     async def restore(self, conversation: str, *ids: str) -> None:
         """Show retracted entries again, in their old places."""
         name = _name(conversation)
         await self._run(
-            lambda tx: changes.show(tx, name, ids, visible=True), changes.to_show(name, ids)
+            lambda tx: visibility.show(tx, name, ids, visible=True), visibility.to_show(name, ids)
         )
 
     async def abort(self, conversation: str) -> None:
@@ -369,6 +396,7 @@ class Conversations(Blocking[AsyncConversations]):
     latest = blocking(AsyncConversations.latest)
     map = blocking(AsyncConversations.map)
     follow = blocking_feed(AsyncConversations.follow)
+    append = blocking(AsyncConversations.append)
     update = blocking(AsyncConversations.update)
     take = blocking(AsyncConversations.take)
     retain = blocking(AsyncConversations.retain)

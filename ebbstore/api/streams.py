@@ -1,9 +1,10 @@
 """`store.streams`"""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from ebbstore.api.bridge import Blocking, BlockingContext, Opening, Section, blocking, drain, finish
-from ebbstore.application.reading import records
+from ebbstore.application.reading import answers, records
 from ebbstore.application.reading.chunk_feed import ChunkFeed
 from ebbstore.application.streams import chunk_pages
 from ebbstore.application.writing import stream_writer
@@ -47,9 +48,19 @@ class AsyncStreams(Section):
 
     async def fetch(self, streams: Iterable[str]) -> list[tuple[Stream, list[Chunk] | None]]:
         """Each of these ids' record, and its stored chunks or None if they have expired."""
-        given = checks.several(streams, "streams", "ids", checks.MAX_FETCHED)
-        ids = [checks.record_id(id, "stream") for id in given]
+        ids = _ids(streams)
         return await self._runtime.read(lambda sql: chunk_pages.fetch(sql, ids, self._engine.now()))
+
+    async def parts(self, streams: Iterable[str]) -> list[tuple[Stream, list[Chunk]]]:
+        """Like `fetch`, but each run of text or reasoning is one chunk, and they never expire.
+
+        A chunk's `seq` is that of its run's last. Once the stored chunks have gone, a tool's result
+        is cut to a preview past 8 KiB, and other data past Retention.expire_over. Calls, requests
+        for approval and reasoning stay whole. Text is left out if the stream's message has expired,
+        or was given to `complete` after typed chunks.
+        """
+        read = partial(answers.parts_of, self._engine.reader, _ids(streams))
+        return await self._runtime.call(read)
 
     async def get_many(self, ids: Iterable[str]) -> dict[str, Stream]:
         """By id, those of these streams that exist."""
@@ -72,6 +83,7 @@ class AsyncStreams(Section):
 class Streams(Blocking[AsyncStreams]):
     get = blocking(AsyncStreams.get)
     fetch = blocking(AsyncStreams.fetch)
+    parts = blocking(AsyncStreams.parts)
     get_many = blocking(AsyncStreams.get_many)
 
     def start(self, conversation: str, *, meta: Meta | None = None) -> StreamWriter:
@@ -85,6 +97,11 @@ class Streams(Blocking[AsyncStreams]):
     def follow(self, id: str, *, after: int | Chunk | None = None) -> Iterator[Chunk]:
         """The chunks after seq `after`, stored and then live, to the end or to StreamBroken."""
         return _opened(self._inner.follow(id, after=after))
+
+
+def _ids(streams: object) -> list[str]:
+    given = checks.several(streams, "streams", "ids", checks.MAX_FETCHED)
+    return [checks.record_id(id, "stream") for id in given]
 
 
 def _opened(feed: ChunkFeed) -> Iterator[Chunk]:

@@ -9,9 +9,9 @@ from ebbstore.api.attempt import AsyncAttempt, Attempt
 from ebbstore.api.bridge import Blocking, Section, blocking, blocking_feed, finish
 from ebbstore.application.progress import Access
 from ebbstore.application.queue import submissions
-from ebbstore.application.reading import records
+from ebbstore.application.reading import answers, records
 from ebbstore.application.reading.submission_feed import SubmissionFeed
-from ebbstore.application.runs import commands, retries
+from ebbstore.application.runs import commands, execution, retries
 from ebbstore.application.runs.execution import Execution
 from ebbstore.application.runtime import Feed
 from ebbstore.application.writing import drafts
@@ -20,7 +20,7 @@ from ebbstore.domain import checks, submission
 from ebbstore.domain.entry import Header
 from ebbstore.domain.errors import InvalidInput
 from ebbstore.domain.records import DEFAULT_QUEUE, ReconcileReport, Submission, SubmissionState
-from ebbstore.domain.refs import Attachment, Meta, ValueInput, or_scalar
+from ebbstore.domain.refs import Attachment, Meta, Value, ValueInput, or_scalar
 from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.repository import Repository
@@ -63,6 +63,17 @@ class AsyncSubmissions(Section):
             return records.of_submissions(sql, Repository(sql).find_many(chosen, "submission"))
 
         return {each.id: each for each in await self._runtime.read(read)} if chosen else {}
+
+    async def answer(self, id: str) -> Value | None:
+        """The whole final answer of a completed run. None if it gave none, or has not completed.
+
+        That is its stream's message or its last message of the role "assistant", whichever came
+        later. Of an agent's turn it is what the model said after its last tool had ended.
+        """
+        run, _ = await records.submission(self._runtime, id)
+        if run.joined_to:
+            run, _ = await records.submission(self._runtime, run.joined_to)
+        return await self._runtime.call(partial(answers.final, self._engine.reader, run.record()))
 
     def follow(self, id: str) -> Feed[Submission]:
         """The submission now, and again when its state, attempt or stream changes, to its end."""
@@ -149,7 +160,10 @@ class AsyncSubmissions(Section):
         needs = submissions.to_claim(names)
         while (claim := await self._runtime.write(command, self._release, needs)) is True:
             pass
-        return AsyncAttempt(Execution(self._runtime, claim, lease)) if claim else None
+        if not claim:
+            return None
+        execution.current.set(claimed := Execution(self._runtime, claim, lease))
+        return AsyncAttempt(claimed)
 
     async def abort(self, id: str) -> None:
         """Settle it as aborted, or ask its attempt to stop. Its children are aborted too."""
@@ -224,6 +238,7 @@ class Submissions(Blocking[AsyncSubmissions]):
     admit = blocking(AsyncSubmissions.admit)
     get = blocking(AsyncSubmissions.get)
     get_many = blocking(AsyncSubmissions.get_many)
+    answer = blocking(AsyncSubmissions.answer)
     follow = blocking_feed(AsyncSubmissions.follow)
     wait = blocking(AsyncSubmissions.wait)
     unready = blocking(AsyncSubmissions.unready)

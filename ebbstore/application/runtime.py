@@ -3,9 +3,10 @@
 import asyncio
 import inspect
 import threading
+import types
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
@@ -342,15 +343,7 @@ class AsyncRuntime(Runtime):
         return await result if inspect.isawaitable(result) else result
 
     async def to_the_end(self, work: Coroutine[Any, Any, T]) -> T:
-        task, cancelled = asyncio.Task(work), None
-        while not task.done():
-            try:
-                await asyncio.wait([task])
-            except asyncio.CancelledError as error:
-                cancelled = error
-        if cancelled:
-            raise cancelled from (None if task.cancelled() else task.exception())
-        return task.result()
+        return await _uncancelled(work)
 
     async def _result(self, running: Future[T], stop: Callable[[], None] | None = None) -> T:
         """Not through asyncio.shield, which since Python 3.14 logs the error of stopped work."""
@@ -383,3 +376,37 @@ class AsyncRuntime(Runtime):
         await self._allow(Access.MAINTAIN)
         self._link().flush()
         await asyncio.shield(asyncio.to_thread(close))
+
+
+@types.coroutine
+def _uncancelled(work: Coroutine[Any, Any, T]) -> Generator[Any, None, T]:
+    """Drives the work in the caller's task, since a task of its own costs more than a commit."""
+    cancelled = None
+    try:
+        while True:
+            awaited = work.send(None)  # a future, or None to give way
+            while True:
+                try:
+                    yield from asyncio.sleep(0).__await__() if awaited is None else _end_of(awaited)
+                    break
+                except asyncio.CancelledError as error:
+                    cancelled = error
+    except StopIteration as done:
+        result: T = done.value
+    except Exception as error:
+        if cancelled:
+            raise cancelled from error
+        raise
+    finally:
+        work.close()
+    if cancelled:
+        raise cancelled
+    return result
+
+
+def _end_of(future: asyncio.Future[Any]) -> Iterable[Any]:
+    """Ends with the future. Cancelling it leaves the future as it is."""
+    future._asyncio_future_blocking = False  # as a task does with what it is given
+    ended = future.get_loop().create_future()
+    future.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
+    return ended.__await__()

@@ -34,6 +34,7 @@ from ebbstore.cli.terminal import json_line, note, progress
 from ebbstore.importers.exports import FORMAT, VERSION
 from ebbstore.report import lookups
 from ebbstore.report.wording import counted
+from ebbstore.toolkit import thread_of
 
 _PART_BYTES = 2**18
 _Lines = Iterator[dict[str, Any]]
@@ -91,8 +92,8 @@ def _lines(
     for found in chosen:
         conversations += 1
         names = "id", "owner", "title", "meta", "started_at", "active_at", "holds", "erase_at"
-        fields = {name: getattr(found, name) for name in (*names, "retained")}
-        yield {"type": "conversation"} | fields
+        fields = {name: getattr(found, name) for name in (*names, "retained", "paused")}
+        yield {"type": "conversation"} | fields | {"thread": _thread(store, found.id)}
         for page in lookups.content(store, found.id):
             work = lookups.work_of(store, page)
             refs = (ref for entry in page for ref in lookups.refs_of(entry, work.get(entry.id)))
@@ -106,8 +107,15 @@ def _lines(
     yield {"type": "end", "conversations": conversations, "entries": entries, "expired": expired}
 
 
+def _thread(store: Store, conversation: str) -> str | None:
+    """The id by which a framework knows it, if that is not its own."""
+    thread = thread_of(conversation)
+    is_held = thread not in (None, conversation) and store.conversations.of_thread(thread or "")
+    return thread if is_held == conversation else None
+
+
 def _entry(store: Store, entry: Entry, record: Submission | Stream | None, files: _Files) -> _Lines:
-    names = "kind", "position", "id", "at", "role", "tool", "purpose", "meta"
+    names = "kind", "position", "id", "at", "role", "tool", "purpose", "meta", "repeats"
     refs = lookups.refs_of(entry, record)
     yield {
         "type": "entry",

@@ -14,11 +14,11 @@ from ebbstore import QueueStats, Store
 from ebbstore.cli import options, terminal
 from ebbstore.cli.options import After, IdleSince, Json, Owner, Url, Values
 from ebbstore.cli.terminal import emit, note, say
-from ebbstore.integrations.entries import newest_first
 from ebbstore.report import lookups, wording
 from ebbstore.report.lookups import DescribedEntry
 from ebbstore.report.wording import counted, size
 from ebbstore.toolkit import Bridge
+from ebbstore.toolkit.entries import newest_first
 
 _INDENT = " " * 8
 

@@ -10,9 +10,10 @@ from ebbstore import Conflict, LogEntry, Meta, Ref, Store
 from ebbstore.importers.parsing import Era, ParsedEntry, ParseState
 
 _LEFT_OUT = "entry that an import by 0.1.0 left out"
+_PASSING = "preview_only", "imported_id", "imported_repeats"  # which an earlier import may lack
 
 
-class NewEntry(NamedTuple):
+class Unwritten(NamedTuple):
     place: str
     key: str
     entry: ParsedEntry
@@ -40,7 +41,7 @@ class ExistingEntries:
         self.count = 0
         self.ids_by_turn: defaultdict[int, list[str]] = defaultdict(list)
 
-    def new(self, entries: Iterable[ParsedEntry]) -> Iterator[NewEntry]:
+    def new(self, entries: Iterable[ParsedEntry]) -> Iterator[Unwritten]:
         """The entries that follow those that are stored."""
         event, number, after_old = next(self._events, None), 1, False
         waiting: list[tuple[str, ParsedEntry]] = []
@@ -59,7 +60,7 @@ class ExistingEntries:
                 event, number, after_old = next(self._events, None), number + 1, is_old
             else:
                 for place, each in (*waiting, (self._state.place, entry)):
-                    yield NewEntry(place, _key(number), each)
+                    yield Unwritten(place, _key(number), each)
                     number += 1
                 waiting, after_old = [], False
         for _ in waiting:
@@ -101,4 +102,4 @@ def _same(event: LogEntry, entry: ParsedEntry, *, exact: bool) -> bool:
 
 
 def _lasting(meta: Meta | None) -> Meta:
-    return {name: value for name, value in (meta or {}).items() if name != "preview_only"}
+    return {name: value for name, value in (meta or {}).items() if name not in _PASSING}

@@ -3,7 +3,7 @@
 import base64
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
 from hashlib import sha256
@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from ebbstore import Attachment, InvalidInput, Meta, Value
 from ebbstore.importers.parsing import ParsedEntry, ParseState, Record, Spilled
+from ebbstore.integrations.core import session_items
 from ebbstore.toolkit import MAX_META, MAX_TITLE, check_meta, check_name, check_time, json_size
 
 FORMAT, VERSION = "ebbstore.export", 1
@@ -34,13 +35,15 @@ class Export:
         self.has_many = header.get("owner") is not None
         self._at = _time(header.get("at"))
 
-    def entries(self, pattern: str) -> Iterator[tuple[str, ParsedEntry | None]]:
+    def entries(
+        self, pattern: str, of_thread: Callable[[str], str]
+    ) -> Iterator[tuple[str, ParsedEntry | None]]:
         """None opens a conversation, which may have no entries."""
         name, entries = None, 0
         while True:
             record = self._take("conversation", "end", *(("entry", "chunk") if name else ()))
             if record["type"] == "conversation":
-                yield (name := self._open(record, pattern)), None
+                yield (name := self._open(record, pattern, of_thread)), None
             elif record["type"] == "entry" and name:
                 entries += 1
                 yield from ((name, each) for each in self._entry(record))
@@ -59,8 +62,11 @@ class Export:
             raise InvalidInput(f"An export has a line of the type {' or '.join(types)} here.")
         raise InvalidInput("This export is cut short: it has no end line. Export it again.")
 
-    def _open(self, record: Record, pattern: str) -> str:
+    def _open(self, record: Record, pattern: str, of_thread: Callable[[str], str]) -> str:
         name = pattern.replace("{session}", check_name(record.get("id"), "id"))
+        if record.get("thread") is not None and "{session}" in pattern:
+            # It had gone on in a later conversation, which this store would never come to.
+            name = of_thread(pattern.replace("{session}", check_name(record["thread"], "thread")))
         if check_name(name, "conversation") in self._state.details:
             raise InvalidInput(f"This export has the conversation {name!r} twice.")
         owner, title = record.get("owner"), record.get("title")
@@ -69,6 +75,8 @@ class Export:
             "title": title if title in (None, "") else check_name(title, "title", MAX_TITLE),
             "meta": check_meta(record.get("meta")),
         }
+        if record.get("paused") is True:
+            self._state.paused.add(name)
         if record.get("holds"):
             self._state.skip("legal hold")
         if record.get("erase_at"):
@@ -84,9 +92,12 @@ class Export:
             case {"kind": "submission" | "stream" as kind, "values": int(count)}:
                 name = _ROLES[kind]
                 marks = {"imported_from": kind, "imported_state": record.get("state")}
+                marks |= {"imported_id": record.get("id")} if kind == "submission" else {}
             case _:
                 raise InvalidInput('This entry has no valid "kind" and "values".')
         at, meta = _time(record.get("at")), check_meta(record.get("meta"))
+        if source := _source_of_question(record, meta):
+            marks = {"imported_repeats": source}
         entry = ParsedEntry(kind == "output", check_name(name, "Its role or tool"), "", at, None)
         entry = replace(entry, hidden=record.get("retracted") is True)
         if not count:
@@ -151,6 +162,13 @@ class Export:
             yield piece
         if size or digest.hexdigest() != expected:
             raise InvalidInput("The value that ends here does not match its size and SHA-256.")
+
+
+def _source_of_question(record: Record, meta: Meta | None) -> object:
+    """The submission that a history's marker stands for. It becomes a message with a new id."""
+    note = (meta or {}).get(session_items.MARK)
+    is_marker = isinstance(note, dict) and "question" in note
+    return is_marker and (record.get("repeats") or record.get("submission"))
 
 
 def _part(record: Record) -> bytes:

@@ -18,13 +18,14 @@ from ebbstore import (
     EbbstoreError,
     Erased,
     InvalidInput,
+    NewEntry,
     NotFound,
     Progress,
     StorageError,
     Store,
 )
 from ebbstore.importers import exports, session_database, transcripts
-from ebbstore.importers.existing import ExistingEntries, NewEntry
+from ebbstore.importers.existing import ExistingEntries, Unwritten
 from ebbstore.importers.json_records import JsonRecords
 from ebbstore.importers.parsing import ParsedEntry, ParseState, Record, Rewind, Spilled
 from ebbstore.toolkit import (
@@ -145,6 +146,8 @@ class _Import:
                     self._store.conversations.update(conversation, **self._details[conversation])
                     if conversation in self._state.never_erased:
                         self._store.conversations.retain(conversation, None)
+                    if conversation in self._state.paused:
+                        self._store.conversations.pause(conversation)
                 while self._done < end:
                     self._write_batch(conversation, min(end, self._done + _BATCH_ENTRIES))
                     self._progress("writing", self._done, self._total)
@@ -208,56 +211,57 @@ class _Import:
                 export = exports.Export(again, state, self._spill)
                 self._has_sessions = export.has_many
                 named = pattern if export.has_many else name
-                yield from export.entries(named if given else "{session}")
+                yield from export.entries(
+                    named if given else "{session}", self._store.conversations.of_thread
+                )
             else:
                 yield from ((name, entry) for entry in transcripts.entries(again, file, state))
 
     def _write_batch(self, conversation: str, end: int) -> None:
-        store, full = self._store, self._spool.tell() + _BATCH_BYTES
-        outputs: Counter[bool] = Counter()
-        hidden = []
-        with store.batch():
-            while self._done < end and self._spool.tell() < full:
-                key, entry = self._take()
-                id = self._add(conversation, key, entry)
-                if entry.turn is not None:
-                    self._written[entry.turn].append(id)
-                if entry.rewind:
-                    self._rewind(conversation, entry.rewind)
-                if entry.hidden:
-                    hidden.append(id)
-                outputs[entry.is_output] += 1
-                if isinstance(entry.value, Attachment) and isinstance(entry.value.data, Spilled):
-                    break  # it fills a batch, and took no room in the spool
-            if hidden:
-                store.conversations.retract(conversation, *hidden)
-        self._outputs += outputs
-        self._retracted.update(hidden)
+        full, run = self._spool.tell() + _BATCH_BYTES, list[tuple[str, ParsedEntry]]()
+        while self._done < end and self._spool.tell() < full:
+            key, entry = self._take()
+            if entry.rewind:  # it needs the ids of those before it
+                self._append(conversation, run)
+                run = []
+            run.append((key, entry))
+            if isinstance(entry.value, Attachment) and isinstance(entry.value.data, Spilled):
+                break  # it fills a batch, and took no room in the spool
+        self._append(conversation, run)
 
-    def _add(self, conversation: str, key: str, entry: ParsedEntry) -> str:
-        store, name, value, at, meta = self._store, entry.name, entry.value, entry.at, entry.meta
-        if entry.is_output:
-            return store.outputs.record(
-                conversation, value, tool=name, key=key, at=at, meta=meta, keep=entry.keep
-            ).id
-        return store.messages.append(conversation, name, value, key=key, at=at, meta=meta).id
-
-    def _rewind(self, conversation: str, rewind: Rewind) -> None:
-        """It commits with its entry, so it happens once, and a later `restore` stands."""
-        left = _ids(self._stored, rewind.retracts) + _ids(self._written, rewind.retracts)
-        if left:
-            self._store.conversations.retract(conversation, *left)
+    def _append(self, conversation: str, run: list[tuple[str, ParsedEntry]]) -> None:
+        """A rewind commits with its entry, so it happens once, and a later `restore` stands."""
+        if not run:
+            return
+        retracts, restores = run[0][1].rewind or Rewind(())
+        left = _ids(self._stored, retracts) + _ids(self._written, retracts)
         # Not those of an earlier import, which the app may have retracted for its own reasons.
-        if resumed := _ids(self._written, rewind.restores):
-            self._store.conversations.restore(conversation, *resumed)
+        resumed = _ids(self._written, restores)
+        new = [_new(*each) for each in run]
+        appended = self._store.conversations.append(
+            conversation, new, retract=left, restore=resumed
+        )
         self._retracted.update(left)
         self._retracted.difference_update(resumed)
+        for written, (_, entry) in zip(appended.entries, run, strict=True):
+            self._outputs[entry.is_output] += 1
+            if entry.turn is not None:
+                self._written[entry.turn].append(written.id)
+            if entry.hidden:
+                self._retracted.add(written.id)
 
     def _take(self) -> tuple[str, ParsedEntry]:
-        new: NewEntry = pickle.load(self._spool)
+        new: Unwritten = pickle.load(self._spool)
         self._state.place = new.place
         self._done += 1
         return new.key, new.entry
+
+
+def _new(key: str, entry: ParsedEntry) -> NewEntry:
+    role, tool = (None, entry.name) if entry.is_output else (entry.name, None)
+    return NewEntry(
+        entry.value, role, tool, entry.meta, key, entry.at, entry.keep, None, entry.hidden
+    )
 
 
 def _ids(by_turn: dict[int, list[str]], turns: Iterable[int]) -> list[str]:

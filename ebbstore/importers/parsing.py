@@ -79,6 +79,7 @@ class ParseState:
     skipped: Counter[str] = field(default_factory=Counter)
     damaged_lines: list[int] = field(default_factory=list)
     details: dict[str, Record] = field(default_factory=dict)  # owner, title and meta, by name
+    paused: set[str] = field(default_factory=set)
     never_erased: set[str] = field(default_factory=set)  # those that the source was told to keep
 
     def skip(self, what: str, word: str | None = None) -> None:

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 
 from ebbstore import InvalidInput, StorageError
 from ebbstore.importers.parsing import Calls, ParsedEntry, ParseState
-from ebbstore.integrations import session_items
+from ebbstore.integrations.core import session_items
 
 _COPIES = 5
 # The SDK lets its user name the table.

@@ -1,6 +1,5 @@
 """A session store for the Claude Agent SDK."""
 
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from cachetools import LRUCache
 from claude_agent_sdk import (
     SessionKey,
     SessionListSubkeysKey,
@@ -20,10 +20,10 @@ from claude_agent_sdk import (
 )
 
 from ebbstore import AsyncStore, Erased, InvalidInput, LimitExceeded, Meta
-from ebbstore.integrations.entries import MarkedEntry
-from ebbstore.integrations.journal import EntrySpec, Journals, RunState
-from ebbstore.integrations.tool_results import (
+from ebbstore.integrations.core.journal import EntrySpec, Journals, MarkedEntry, RunState
+from ebbstore.integrations.core.tool_results import (
     MessageJournal,
+    Path,
     Place,
     SplitMessage,
     is_bulk,
@@ -44,7 +44,8 @@ class EbbSessionStore(SessionStore):
     def __init__(self, store: AsyncStore, *, keep: timedelta | None = None) -> None:
         self._store, self._sessions = store, Journals(_Session, Bridge(store), keep)
         # With `fork_session=True`, a fork names no source, but repeats the uuids just loaded.
-        self._loaded = OrderedDict[str, str]()
+        self._loaded = LRUCache[str, str](_REMEMBERED)
+        self._orphans = LRUCache[str, bool](_REMEMBERED)  # forks whose source was erased first
 
     async def conversation(self, key: SessionKey) -> str:
         """The conversation that holds the session now."""
@@ -62,8 +63,12 @@ class EbbSessionStore(SessionStore):
         origin = self._forked_from(key, entries) if subpath == _MAIN else None
         source = await self._sessions.use(origin, _Session.as_source) if origin else None
         if source and source.is_empty and any(_uuid(each) in self._loaded for each in entries):
+            self._orphans[id] = True
             await self._sessions.use(id, _Session.lose_source)
-        await self._sessions.use(id, lambda session: session.append(key, entries, source))
+        is_orphan = id in self._orphans
+        await self._sessions.use(
+            id, lambda session: session.extend(key, entries, source, is_orphan)
+        )
 
     def _forked_from(self, key: SessionKey, entries: Sequence[Mapping[str, Any]]) -> str | None:
         for entry in entries:
@@ -83,11 +88,7 @@ class EbbSessionStore(SessionStore):
 
         entries = await self._sessions.use(id := _id(key), load)
         if entries and _subpath(key) == _MAIN:
-            for uuid in _openings(entries):
-                self._loaded.pop(uuid, None)
-                self._loaded[uuid] = id
-            while len(self._loaded) > _REMEMBERED:
-                self._loaded.popitem(last=False)
+            self._loaded.update(dict.fromkeys(_openings(entries), id))
         return entries
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
@@ -134,7 +135,6 @@ class _Transcript:
 
 class _Session(MessageJournal):
     MARK, ROLE = "claude_agent_sdk", "session"
-    _has_lost_source = False
 
     def reset(self) -> None:
         super().reset()
@@ -170,13 +170,16 @@ class _Session(MessageJournal):
     async def lose_source(self) -> None:
         """A copy that came after its source's erasure would have no owner, and outlive it."""
         if self._is_empty:
-            self._has_lost_source = True
             raise Erased(f"Session {self.id!r} is a fork of one that was erased meanwhile.")
 
-    async def append(
-        self, key: SessionKey, entries: list[SessionStoreEntry], source: _Source | None
+    async def extend(
+        self,
+        key: SessionKey,
+        entries: list[SessionStoreEntry],
+        source: _Source | None,
+        is_orphan: bool,
     ) -> None:
-        self._refuse_late(entries)
+        self._refuse_late(entries, is_orphan)
         transcript = self.transcripts.get(subpath := _subpath(key), _Transcript())
         deadlines = source.deadlines if source else {}
         added, uuids, tools = [], set(), dict[str, object]()
@@ -189,6 +192,7 @@ class _Session(MessageJournal):
             uuids.add(uuid)
             tools |= _calls(entry)
             results = await self._results(entry, tools, transcript)
+            results += _words(entry) if self.is_in_a_turn and subpath == _MAIN else []
             for spec in split(
                 entry.get("type"), entry, {"subpath": subpath, "uuid": uuid}, results
             ):
@@ -203,10 +207,10 @@ class _Session(MessageJournal):
                 state = _state_after(added)
             await self.commit(specs, record, state=state)
 
-    def _refuse_late(self, entries: Sequence[Mapping[str, Any]]) -> None:
+    def _refuse_late(self, entries: Sequence[Mapping[str, Any]], is_orphan: bool) -> None:
         """A run that outlives its session would write the rest of it to the next one."""
         was_deleted = self.name not in (self.id, f"{self.id}~0")
-        if (was_deleted or self._has_lost_source) and self._is_empty:
+        if (was_deleted or is_orphan) and self._is_empty:
             first = next((entry for entry in entries if "parentUuid" in entry), {})
             if first.get("parentUuid") or first.get("isSidechain"):
                 raise Erased(f"Session {self.id!r} was deleted while this run was using it.")
@@ -234,6 +238,16 @@ class _Session(MessageJournal):
                 if is_bulk(content):
                     return [Place(["message", "content"], tools.get(call))]
         return []
+
+
+def _words(entry: Mapping[str, Any]) -> list[Place]:
+    """Where it has the user's prompt or the model's text."""
+    repeats = {"user": "question", "assistant": "answer"}.get(str(entry.get("type")))
+    paths: list[Path] = [["message", "content", n, "text"] for n, _ in _blocks(entry, "text")]
+    match entry:
+        case {"message": {"content": str()}}:
+            paths = [["message", "content"]]
+    return [Place(p, None, repeats=repeats) for p in paths if repeats and not entry.get("isMeta")]
 
 
 def _state_after(entries: Sequence[Mapping[str, Any]]) -> RunState | None:

@@ -7,8 +7,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from ebbstore import LogEntry, Store, Submission
-from ebbstore.integrations import withheld
 from ebbstore.report import calls, wording
+from ebbstore.toolkit import withheld
 
 EVENTS = 1000
 _OUTCOMES = {f"ebb.submission.{name}": name for name in ("completed", "failed", "aborted")}

@@ -17,8 +17,8 @@ from ebbstore import (
     ValueExpired,
     Wait,
 )
-from ebbstore.integrations import withheld
 from ebbstore.report import wording
+from ebbstore.toolkit import withheld
 
 Expiry: TypeAlias = Literal["kept", "expiring", "held", "expired"]
 _WAITS = 5

@@ -12,17 +12,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ebbstore import AsyncStore, Chunk, Ref, Stream, StreamState, ValueExpired
-from ebbstore.integrations.following import (
-    AnswerEvent,
-    Ended,
-    Follower,
-    Result,
-    Reveal,
-    Started,
-    Waiting,
-    describe_waits,
-    for_a_browser,
-)
+from ebbstore.integrations.core.feed import AnswerEvent, Ended, Follower, Result, Started, Waiting
+from ebbstore.integrations.core.reveal import Reveal, describe_waits, for_a_browser
 from ebbstore.web.responses import BadCursor, Events, Frame
 
 _READ_BYTES = 2**18 // 3 * 3  # base64 pads any other size

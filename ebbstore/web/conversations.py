@@ -25,10 +25,10 @@ from ebbstore import (
     Value,
     ValueExpired,
 )
-from ebbstore.integrations.entries import newest_first
-from ebbstore.integrations.following import Reveal, describe_waits, for_a_browser
-from ebbstore.integrations.withheld import is_blocked
+from ebbstore.integrations.core.reveal import Reveal, describe_waits, for_a_browser
 from ebbstore.toolkit import check_flag, check_name
+from ebbstore.toolkit.entries import newest_first
+from ebbstore.toolkit.withheld import is_blocked
 from ebbstore.web.responses import BadCursor, Events, Frame
 
 _CURSOR = re.compile(r"([0-9a-f]{12})\.([0-9]{1,18}|end)((?:\.[0-9a-f]{32}-[0-9]{1,18})*)")

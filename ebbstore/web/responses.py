@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from ebbstore import AsyncStore, Erased, NotFound, StoreClosed, StoreCorrupt, ValueCorrupt
-from ebbstore.integrations.following import Reveal
+from ebbstore.integrations.core.reveal import Reveal
 from ebbstore.toolkit import wrong_type
 
 _RECONNECT_MS = 1000

@@ -15,6 +15,7 @@ from ebbstore.api.attempt import AsyncAttempt, Attempt
 from ebbstore.api.bridge import finish
 from ebbstore.api.store import AsyncStore, Store
 from ebbstore.api.submissions import LEASE, QUEUES
+from ebbstore.application.runs import execution
 from ebbstore.application.runs.execution import Execution
 from ebbstore.application.writing.batches import leave_batches
 from ebbstore.domain import checks
@@ -252,6 +253,8 @@ class Worker(Generic[S]):
         attempt, run.has_begun = run.attempt, True
         attempt.operations.thread = threading.get_ident()
         _handling_for.set(self)
+        attempt.is_handled = True
+        execution.current.set(attempt)
         leave_batches()
         outcome: Callable[[], Awaitable[None]] = attempt.complete
         try:

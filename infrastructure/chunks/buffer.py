@@ -17,6 +17,7 @@ from ebbstore.infrastructure.threads.loop import Loop
 
 CAPACITY = 4 * 2**20
 _CHUNK_OVERHEAD = 48  # so that empty chunks fill the buffer too
+_SHORT = 32 * 1024
 _LINGER = 0.004
 _RETRY = 0.5
 
@@ -24,12 +25,13 @@ _RETRY = 0.5
 class StreamBuffer:
     """One stream's share of the buffer."""
 
-    __slots__ = ("chunks", "durable", "ended", "failure", "room", "seq", "size", "started")
+    __slots__ = ("chunks", "durable", "ended", "failure", "head", "room", "seq", "size", "started")
 
     def __init__(self, started: StreamStarted) -> None:
         self.started = started
         self.chunks: list[bytes] = []
         self.seq = 0  # of chunks[0]
+        self.head: list[bytes] = []  # a short one's durable chunks, so that its end reads none
         self.durable = 0  # chunks; less than `seq` once some were refused
         self.size = 0
         self.room = 0  # bytes that are sure to be within the limits
@@ -145,6 +147,8 @@ class Buffer:
                     stream.durable = max(stream.durable, seq + len(chunks))
                 gone = stream.chunks[:done]
                 del stream.chunks[:done]
+                is_short = stream.size + _CHUNK_OVERHEAD * stream.seq <= _SHORT
+                stream.head = stream.head + gone if is_short else []
                 stream.seq += len(gone)
                 self._used -= sum(map(len, gone)) + _CHUNK_OVERHEAD * len(gone)
                 if not stream.chunks:

@@ -39,6 +39,7 @@ class Described(NamedTuple):
             restores=self.restores,
             paused=it.paused,
             retained=it.retained,
+            revision=it.revision,
         )
 
 

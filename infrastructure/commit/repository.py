@@ -76,12 +76,13 @@ class Repository(Fetcher):
                 self._keys[event.token, event.key] = event.entry
             if len(self._shown) > MOST:
                 self._shown.clear()
-            self._shown[event.originator_id] = First(event.entry, event.token), True
+            self._shown[event.originator_id] = First(event.entry, event.token, event.KIND), True
             if event.KIND == "submission" and event.token in self._lines:
                 self._lines[event.token] = self._lines[event.token][0], False
         elif isinstance(event, VisibilityChanged):
-            for id, at in zip(event.ids, event.entries, strict=True):
-                self._shown[id] = First(at, event.token), not event.HIDES
+            for id in event.ids:
+                if found := self._shown.get(id):
+                    self._shown[id] = found[0], not event.HIDES
         elif event.TOPIC in _FREEING:
             self._freed.append(cast(events.SubmissionEvent, event).entry)
         elif event.TOPIC in _REORDERING:

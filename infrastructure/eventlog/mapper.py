@@ -143,6 +143,7 @@ class Summary(msgspec.Struct, gc=False):
     submission: str | None = None
     attempt: int | None = None
     purpose: str | None = None
+    repeats: str | None = None
     ref: _StoredRef | None = None
     class_version: int = 1
     id: str = ""

@@ -96,3 +96,8 @@ def waiting_writes(store):
     """Those in the queue, and the one that a caller's own thread is committing."""
     writer = transactions(store).writer
     return len(writer._queue) + writer._committing.locked()
+
+
+def forget_threads(store):
+    """As when other threads drive them out of the cache."""
+    database(store).keyring.caches.threads.clear()

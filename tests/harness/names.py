@@ -10,6 +10,7 @@ STEPS = {
     "save": "infrastructure.eventlog.recorder:EbbApplication.save",
     "thread hop": "application.runtime:ThreadPoolExecutor.submit",
     "async write": "application.runtime:AsyncRuntime.write",
+    "conditional append": "domain.conversation:Conversation.require_revision",
     # The queue
     "claim": "application.queue.submissions:claim",
     "worker's claims": "worker.claims:Claims.take",
@@ -83,7 +84,6 @@ LIMITS = {
     "postgres reader wait": "infrastructure.database.postgres.locks:READER_WAIT",
     "postgres older wait": "infrastructure.database.postgres.compact:OLDER_WAIT",
     "import read bytes": "importers.json_records:_READ_BYTES",
-    "cached threads": "integrations.journal:_CACHED_THREADS",
     "held early writes": "integrations.langgraph.pending_writes:_HELD",
 }
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ebbstore import EbbstoreError
 from ebbstore.importers import import_file
-from ebbstore.integrations import session_items
+from ebbstore.integrations.core import session_items
 from tests.importers.samples import (
     CHAT,
     CLAUDE,

@@ -20,6 +20,7 @@ from ebbstore.cli import main
 from ebbstore.integrations.langgraph import EbbSaver
 from ebbstore.toolkit import thread_of
 from tests.harness.faults import set_limit
+from tests.harness.inside import forget_threads
 from tests.integrations.graphs import Cipher, agent, ask, state_type, thread
 from tests.support import drain, noise
 
@@ -129,10 +130,9 @@ async def test_an_early_write_that_is_refused_does_not_take_the_others_with_it(s
     assert (state["notes"], paid) == (["found", "paid"], [1])
 
 
-def test_a_thread_that_leaves_the_cache_in_mid_run_is_not_stored_again(store, monkeypatch):
-    set_limit(monkeypatch, "cached threads", 1)
+def test_a_thread_that_leaves_the_cache_in_mid_run_is_not_stored_again(store):
     saver = EbbSaver(store)
-    graph = agent(saver, lambda turn: f"{saver.get_tuple(thread('other'))} {turn}")
+    graph = agent(saver, lambda turn: f"{forget_threads(store)} {turn}")
     for _ in range(3):
         ask(graph, durability="sync")
     assert len(said(store)) == 12
@@ -308,8 +308,7 @@ def test_a_run_that_outlives_its_thread_leaves_the_next_alone(
         saver.delete_thread(id)
         put(saver, id, fresh=True)
         if not in_cache:
-            set_limit(monkeypatch, "cached threads", 1)
-            saver.get_tuple(thread("other"))
+            forget_threads(store)
         return answer(state)
 
     inner = StateGraph(MessagesState).add_node("inner", answer).add_edge(START, "inner").compile()
@@ -427,8 +426,9 @@ def test_the_host_may_use_the_conversation_too(store):
     assert graph.get_state(thread()).values["messages"] == first
     assert len(ask(graph)) == 8
     store.conversations.retract("chat", said(store)[1].id)
-    with pytest.raises(NotFound, match="retracted"):
-        saver.get_tuple(thread())
+    left = saver.get_tuple(thread()).checkpoint["channel_values"]["messages"]
+    assert [m.type for m in left] == ["human", "human", "ai", "human", "ai", "tool", "ai"]
+    assert "removed" in left[1].content  # the call, whose result has gone with it
 
 
 @pytest.mark.anyio

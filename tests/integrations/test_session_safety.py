@@ -8,9 +8,10 @@ import pytest
 from agents import RunConfig, Runner
 from agents.extensions.memory.encrypt_session import EncryptedSession
 
-from ebbstore import AsyncStore, Conflict, Erased, InvalidInput, LimitExceeded, Limits
-from ebbstore.integrations import session_items
+from ebbstore import AsyncStore, Conflict, Erased, InvalidInput, LimitExceeded, Limits, Stale
+from ebbstore.integrations.core import session_items
 from ebbstore.integrations.openai_agents import EbbSession
+from tests.harness.faults import inject
 from tests.integrations.items import BIG, call, result, user
 from tests.integrations.test_session_runner import (
     READ,
@@ -210,12 +211,12 @@ async def test_an_expired_image_is_a_placeholder_and_never_base64(astore, sessio
 
 @pytest.mark.sqlite_only
 async def test_a_pop_that_always_loses_gives_up(astore, session, monkeypatch):
-    async def taken(*args, **options):
-        raise Conflict("The key has another value.")
+    def taken(*_):
+        raise Stale("Another writer came first.")
 
     await session.add_items([user("hi")])
-    monkeypatch.setattr(astore.messages, "append", taken)
-    with pytest.raises(Conflict, match="times in a row"):
+    inject(monkeypatch, "conditional append", taken)
+    with pytest.raises(Conflict, match="fewer writers"):
         await session.pop_item()
 
 

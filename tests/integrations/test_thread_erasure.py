@@ -9,10 +9,11 @@ from pydantic_ai.conversation import Conversation
 from pydantic_ai.conversation_store import ConversationConflict
 from pydantic_ai.messages import ModelRequest
 
-from ebbstore import Conflict, Erased
+from ebbstore import Conflict, Erased, Stale
 from ebbstore.integrations.claude_agent_sdk import EbbSessionStore
 from ebbstore.integrations.langgraph import EbbSaver
 from ebbstore.integrations.pydantic_ai import EbbConversationStore, EbbOverflowStore
+from tests.harness.faults import inject
 from tests.integrations.graphs import agent, thread
 
 pytestmark = pytest.mark.anyio
@@ -149,10 +150,10 @@ async def test_a_fork_into_a_deleted_conversation_is_named_by_its_source(astore,
 
 @pytest.mark.sqlite_only
 async def test_a_write_that_never_gets_in_gives_up(astore, monkeypatch):
-    async def refuse(*_, **__):
-        raise Conflict("Another writer came first.")
+    def refuse(*_):
+        raise Stale("Another writer came first.")
 
-    monkeypatch.setattr(astore.messages, "append", refuse)
+    inject(monkeypatch, "conditional append", refuse)
     with pytest.raises(Conflict, match="fewer writers"):
         await asyncio.wait_for(Sessions(astore).write("lost"), 60)
 

@@ -68,7 +68,7 @@ async def test_a_real_models_response_is_replayed_with_its_usage(astore, model, 
     )
     assert (await history(astore))[-3:] == ["deploy()", "result", "Done."]
     log = [event.topic async for event in astore.audit.replay("chat")]
-    hidden = 5  # two responses, the call, the decision and the stream's note; and the signal
+    hidden = 2  # the decision and the stream's note; and the signal
     assert log.count("ebb.conversation.retracted") == hidden + 1  # no item was written again
 
 

@@ -274,8 +274,27 @@ async def test_a_deploy_that_lacks_a_tool_discards_no_response(astore):
     id = (await astore.submissions.admit("chat", "go")).id
     await work(astore, agent)
     await astore.submissions.signal(id, (await astore.submissions.get(id)).waiting_for, True)
-    for left in tools:
-        await failed(astore, agent.clone(tools=[left]), ModelBehaviorError, admit=False)
-        id = (await astore.submissions.retry(id)).id
-    await finish(astore, id, agent)
+    await failed(astore, agent.clone(tools=tools[:1]), ModelBehaviorError, admit=False)
+    await finish(astore, (await astore.submissions.retry(id)).id, agent)
     assert runs == ["look", "deploy"] and len(seen) == 3
+
+
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize("change", ["removed", "disabled"])
+@pytest.mark.parametrize("beside", [False, True])
+async def test_a_finished_call_replays_without_its_tool(astore, change, beside):
+    runs, seen, offered = [], [], []
+
+    class Offering(Unstreamed):
+        def stream_response(self, instructions, input, settings, tools, *args, **options):
+            offered.append([each.name for each in tools if "_output" not in each.name])
+            return super().stream_response(instructions, input, settings, tools, *args, **options)
+
+    calls = [[call("look"), call("deploy")]] if beside else [call("look"), call("deploy")]
+    agent = in_turn(*calls, "Done.", seen=seen, tools=[tool("look", "seen", runs), deploy(runs)])
+    id = (await astore.submissions.admit("chat", "go")).id
+    await work(astore, agent)
+    left = [tool("look", is_enabled=False)] * (change == "disabled") + agent.tools[1:]
+    await finish(astore, id, agent.clone(tools=left, model=Offering(agent.model._reply)))
+    assert runs == ["look", "deploy"] and results(seen[-1]) == ["seen", "ok"]
+    assert offered == [["deploy"]]

@@ -1,18 +1,14 @@
-"""Reading and changing a conversation as a whole, and hiding or showing its entries."""
+"""Reading and changing a conversation as a whole."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from functools import partial
 
 from ebbstore.application.conversations import lineage
-from ebbstore.application.queue import submissions
-from ebbstore.domain import checks, generations, records
+from ebbstore.domain import generations, records
 from ebbstore.domain.conversation import Conversation
-from ebbstore.domain.errors import NotFound
-from ebbstore.domain.submission import Fence
 from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit import described
-from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.database.interface import Connection
@@ -67,33 +63,4 @@ def retain(tx: Transaction, name: str, keep: timedelta | None) -> None:
     last = tx.repository.submissions(queue.last_settled(conversation.token))
     outcome = last[0].outcome if last else None
     conversation.retain(tx.now, new_id(), keep, outcome.timestamp if outcome else None)
-    tx.save(conversation)
-
-
-def to_show(name: str, ids: Sequence[object], fence: Fence | None = None) -> Needs:
-    named = [id for id in ids if isinstance(id, str) and checks.ID.fullmatch(id)]
-    return Needs([name], shown=named, submissions=[fence.entry] if fence else ())
-
-
-def show(
-    tx: Transaction, name: str, ids: Sequence[str], fence: Fence | None = None, *, visible: bool
-) -> None:
-    author = submissions.owned(tx, fence).id if fence else None
-    show_as(tx, name, ids, author, visible=visible)
-
-
-def show_as(
-    tx: Transaction, name: str, ids: Sequence[str], author: str | None, *, visible: bool
-) -> None:
-    conversation = tx.conversation(name)
-    conversation.require_writable()
-    wanted = [checks.record_id(id, "entry") for id in ids]
-    found = tx.repository.shown(wanted)
-    entries = {}
-    for id in wanted:
-        first, shown = found.get(id, (None, False))
-        if not first or first.token != conversation.token:
-            raise NotFound(f"Conversation {name!r} has no entry with the id {id!r}.")
-        entries[id] = first.position, shown
-    conversation.show(tx.now, new_id, entries, visible=visible, author=author)
     tx.save(conversation)

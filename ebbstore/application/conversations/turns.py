@@ -1,9 +1,8 @@
 """Cuts a conversation at a turn, which is a submission with all that its attempts wrote."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from ebbstore.application.conversations import changes
+from ebbstore.application.conversations import visibility
 from ebbstore.application.queue import submissions
 from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.conversation import Conversation
@@ -37,14 +36,8 @@ def from_turn(
     return queue.turns_from(tx.sql, conversation.token, first.place), first
 
 
-def _events(tx: Transaction, token: int, after: int, topics: list[str]) -> Iterator[Any]:
-    while rows := log.page(tx.sql, after, LARGEST, token=token, topics=topics):
-        yield from (row.decode() for row in rows)
-        after = rows[-1].position
-
-
 def cut(tx: Transaction, token: int, turns: dict[str, int], first: Submission | None) -> Cut:
-    changes = _events(tx, token, min(turns.values()), _VISIBILITY) if turns else ()
+    changes = visibility.events_since(tx, token, min(turns.values()), _VISIBILITY) if turns else ()
     return Cut(turns.keys(), first.origin.entry if first else LARGEST, changes)
 
 
@@ -68,7 +61,7 @@ def rewind(tx: Transaction, name: str, to: str) -> None:
     )  # or the order of turns would depend on the tick
     turns, first = from_turn(tx, conversation, to)
     place = abs(first.place)
-    if is_rewound(to, place, _events(tx, conversation.token, place, _REWINDING)):
+    if is_rewound(to, place, visibility.events_since(tx, conversation.token, place, _REWINDING)):
         return  # a repeated request must not take what has replaced the turn
     rewound = cut(tx, conversation.token, turns, first)
     undone, taken = dict(rewound.undone.values()), list[str]()
@@ -78,10 +71,10 @@ def rewind(tx: Transaction, name: str, to: str) -> None:
         undone.pop(id, None)
     conversation.rewind(tx.now, new_id(), to, place)
     tx.save(conversation)
-    changes.show(tx, name, taken, visible=False)
+    visibility.show_as(tx, name, taken, visible=False)
     for visible in (False, True):
         # In the turn's name, so that rewinding further still undoes what earlier turns did.
         ids = [id for id, wanted in undone.items() if wanted == visible]
-        changes.show_as(tx, name, ids, to, visible=visible)
+        visibility.show_as(tx, name, ids, visible=visible, submission=to)
     for id in queue.unsettled(tx.sql, conversation.token).keys() & turns.keys():
         submissions.cancel(tx, id, turns.keys())

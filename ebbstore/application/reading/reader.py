@@ -143,6 +143,7 @@ def fold(sql: Connection, now: datetime, names: Mapping[int, str], rows: list[Ro
                 "retracted": retracted == 1,
                 "purpose": first.purpose,
                 "attempt": first.attempt,
+                "repeats": first.repeats,
             }
             entries.append(assemble(Entry, fields))
     except mapper.UNREADABLE as error:

@@ -11,14 +11,13 @@ from ebbstore.application.queue import submissions
 from ebbstore.application.retention import pending_erasures
 from ebbstore.application.retention.erasure import Erasure
 from ebbstore.application.retention.merging import Merging
-from ebbstore.application.streams import chunk_pages, lifecycle
+from ebbstore.application.streams import keeping, lifecycle
 from ebbstore.application.values import deadlines, sweeping
 from ebbstore.application.values.old_objects import OldObjects
 from ebbstore.application.values.staging import Staging
 from ebbstore.application.values.uploads import Uploads
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.domain.records import TickReport
-from ebbstore.domain.refs import Measure
 from ebbstore.domain.retention import ValueLifetime
 from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.blobs.bucket.interface import BucketDown
@@ -133,13 +132,12 @@ class Tick:
             return
         staging = self.staging()
         try:
-            text = chunk_pages.text(
-                self.transactions, stream.origin, stream.chunk_count, salvaging=True
-            )
-            message = staging.add_pieces(Measure("text"), text)
+            source = self.transactions, stream.origin, stream.chunk_count
+            pages = partial(keeping.stored, *source, salvaging=True)
+            kept = keeping.prepare(staging, stream.origin, pages)
             if self.uploads:
-                self.uploads.check_duplicates([message])
-            self.transactions.write(lambda tx: lifecycle.salvage(tx, id, message))
+                self.uploads.check_duplicates(kept)
+            self.transactions.write(lambda tx: lifecycle.salvage(tx, id, kept))
         finally:
             staging.discard()
 

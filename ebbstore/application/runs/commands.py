@@ -3,12 +3,12 @@
 from datetime import datetime
 from typing import NamedTuple, TypeAlias
 
-from ebbstore.application.conversations import changes
+from ebbstore.application.conversations import visibility
 from ebbstore.application.queue import submissions
 from ebbstore.application.writing import entries
 from ebbstore.application.writing.entries import Draft
 from ebbstore.domain import runs
-from ebbstore.domain.entry import AnyEntry, Mark
+from ebbstore.domain.entry import AnyEntry, Mark, Written
 from ebbstore.domain.errors import Conflict, NotFound
 from ebbstore.domain.event import Event
 from ebbstore.domain.output import OutputRecorded, ToolOutput
@@ -69,9 +69,7 @@ def to_spawn(fence: Fence, name: str, conversation: str) -> Needs:
     return to_read(fence, ("child", name))._replace(details=both)
 
 
-def step_result(
-    repository: Repository, fence: Fence, name: str, is_new: bool
-) -> OutputRecorded | None:
+def step_result(repository: Repository, fence: Fence, name: str, is_new: bool) -> Written | None:
     """An attempt that has lost its submission learns of it here, before it has any effect.
 
     `is_new` says that nothing can have been recorded under the name.
@@ -102,7 +100,7 @@ def add_result(
 def add_hidden(tx: Transaction, draft: Draft, limits: Limits) -> AnyEntry:
     """A signal or a traceback is kept like an output, but is no part of the dialogue."""
     added = entries.add(tx, draft, limits)
-    changes.show(tx, added.origin.conversation, [added.id], visible=False)
+    visibility.show_as(tx, added.origin.conversation, [added.id], visible=False, at_once=True)
     return added
 
 

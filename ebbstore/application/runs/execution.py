@@ -3,11 +3,12 @@
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
 
-from ebbstore.application.conversations import changes
+from ebbstore.application.conversations import visibility
 from ebbstore.application.queue import submissions
 from ebbstore.application.runs import commands
 from ebbstore.application.runs.operations import Operations
@@ -36,6 +37,10 @@ class Then(NamedTuple):
     undo: Callable[[None], None]  # if it commits although the caller was cancelled
 
 
+current: ContextVar["Execution | None"] = ContextVar("ebbstore attempt", default=None)
+"""The claim that the caller last made or was given. What frameworks save belongs to its turn."""
+
+
 class Execution:
     def __init__(self, runtime: Runtime, claim: submissions.Claim, lease: timedelta) -> None:
         self.runtime, self.fence, self.state = runtime, claim.submission.fence, claim.submission
@@ -46,6 +51,8 @@ class Execution:
         self.renewed_at = claim.submission.modified_on
         self.then: Then | None = None
         self.ended = False  # by its own call
+        self.is_handled = False  # by a worker, whose handler does nothing else
+        self.released: AsyncStreamWriter | None = None  # a stream that may end with the attempt
         self.operations = Operations(runtime, self._suspend, self._must_stop)
         self.span = AttemptSpan(self.fence, claim.resumed)
         self.steps = Steps(runtime, self.fence, self.operations, self.span)
@@ -81,6 +88,9 @@ class Execution:
         self.span.end("failed")
 
     async def stream(self, meta: Meta | None) -> AsyncStreamWriter:
+        if released := self.released:
+            self.released = None
+            await released.complete()
         if self._has_waited and self._writer and self._writer._finished:
             self._follows = self._writer.id
         name, self._has_waited = self.submission.conversation, False
@@ -130,8 +140,8 @@ class Execution:
     async def show(self, ids: tuple[str, ...], *, visible: bool) -> None:
         name, fence = self.submission.conversation, self.fence
         async with unit(self.runtime) as work:
-            show = partial(changes.show, name=name, ids=ids, fence=fence, visible=visible)
-            await work.run(show, changes.to_show(name, ids, fence))
+            show = partial(visibility.show, name=name, ids=ids, fence=fence, visible=visible)
+            await work.run(show, visibility.to_show(name, ids, fence))
 
     def renewal(self, tx: Transaction) -> submission.Submission:
         return submissions.change(

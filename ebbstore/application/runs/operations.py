@@ -83,11 +83,15 @@ class Operations:
         try:
             yield operation
         except BaseException:
-            self._names.discard((kind, name or ""))
+            self.forget(kind, name or "")
             raise
         finally:
             _around.set(around)
             self._end(operation, caller)
+
+    def forget(self, kind: str, name: str) -> None:
+        """Let a name be used again."""
+        self._names.discard((kind, name))
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -6,23 +6,26 @@ from typing import TypeVar
 from ebbstore.application.queue import submissions
 from ebbstore.application.runtime import Runtime
 from ebbstore.application.values.reading import PAGE, Owned
-from ebbstore.domain.entry import Mark, Marking
+from ebbstore.domain.entry import Mark, Marking, Written
 from ebbstore.domain.errors import EbbstoreError
-from ebbstore.domain.output import OutputRecorded
 from ebbstore.domain.refs import is_inline
 from ebbstore.domain.submission import Fence, Submission
-from ebbstore.domain.submission_events import SubmissionSpawned, SubmissionWaitElapsed
+from ebbstore.domain.submission_events import (
+    SubmissionSpawned,
+    SubmissionStepStarted,
+    SubmissionWaitElapsed,
+)
 from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.threads.signal import Signal
 from ebbstore.projections.view import Row
 
 T = TypeVar("T")
-_FINAL = OutputRecorded, SubmissionSpawned, SubmissionWaitElapsed
+_KEPT = Written, SubmissionSpawned, SubmissionWaitElapsed, SubmissionStepStarted
 
 
 class Recorded:
-    """It has only what can never change. For any other name, the caller asks the store."""
+    """It has only what no other writer can change. For a signal it lacks, ask the store."""
 
     def __init__(self, runtime: Runtime, fence: Fence) -> None:
         self._runtime, self._fence = runtime, fence
@@ -39,6 +42,10 @@ class Recorded:
         return await self._fenced(
             self._events.get(Mark(self._fence.admitted.originator_id, kind, name))
         )
+
+    def note(self, event: Marking) -> None:
+        """What the attempt has itself written since."""
+        self._events |= dict.fromkeys(event.marks(), event)
 
     async def child(self, id: str) -> Submission | None:
         """As it stood, unless this store has written to its conversation since."""
@@ -57,7 +64,7 @@ class Recorded:
             self._checked_at = commits
         return found
 
-    def read(self, event: OutputRecorded) -> object:
+    def read(self, event: Written) -> object:
         """A result's value. The small ones that follow it are fetched with it."""
         values, id = self._runtime.engine.values, event.ref.id
         if (found := self._ahead.pop(id, None)) is None:
@@ -83,7 +90,7 @@ class Recorded:
                 while after:
                     needs = Needs(submissions=[entry], records=[(entry, after)])
                     after = await self._runtime.load(partial(self._page, after=after), needs)
-                outputs = [e for e in self._events.values() if isinstance(e, OutputRecorded)]
+                outputs = [e for e in self._events.values() if isinstance(e, Written)]
                 refs = [event.ref for event in sorted(outputs, key=lambda event: event.entry)]
                 self._unread = [ref.id for ref in refs if not is_inline(ref.kind, ref.size)]
                 self._is_loaded = True
@@ -94,7 +101,7 @@ class Recorded:
     def _page(self, repository: Repository, after: Row) -> Row | None:
         submissions.owned_in(repository, self._fence)
         events, end = repository.records(self._fence.entry, after)
-        final = [event for event in events if isinstance(event, _FINAL)]
+        final = [event for event in events if isinstance(event, _KEPT)]
         self._events |= {mark: event for event in final for mark in event.marks()}
         ids = [event.child for event in final if isinstance(event, SubmissionSpawned)]
         self._children |= {each.id: each for each in repository.find_many(ids, "submission")}

@@ -1,15 +1,15 @@
 """Gives a failed or aborted submission a successor, which goes on from its finished work."""
 
-from ebbstore.application.conversations import changes
+from ebbstore.application.conversations import visibility
 from ebbstore.application.queue import submissions
 from ebbstore.application.values import deadlines
 from ebbstore.application.values.uploads import is_spooled
 from ebbstore.application.writing import entries
 from ebbstore.application.writing.entries import Draft
 from ebbstore.domain import submission_events as events
-from ebbstore.domain.entry import Mark, ValueEvent
+from ebbstore.domain.entry import Mark, ValueEvent, Written
 from ebbstore.domain.errors import Conflict, NotFound
-from ebbstore.domain.output import OutputRecorded, ToolOutput
+from ebbstore.domain.output import OutputRecorded
 from ebbstore.domain.policies import Limits
 from ebbstore.domain.records import SubmissionState as State
 from ebbstore.domain.records import amend
@@ -63,9 +63,10 @@ def _succeed(
     tx: Transaction, asked: Submission, parent: str | None, limits: Limits
 ) -> list[tuple[Submission, Submission]]:
     """Gives each of a run's submissions with its successor. Follow-ups join the new run too."""
+    run = _run_of(tx, asked)
+    ids: dict[str | None, str] = {old.id: new_id() for old in run}
     pairs = [
-        (old, _replace(tx, old, parent if old.id == asked.id else None, limits))
-        for old in _run_of(tx, asked)
+        (old, _replace(tx, old, ids, parent if old.id == asked.id else None, limits)) for old in run
     ]
     for _, guest in pairs[1:]:
         guest.join(tx.now, pairs[0][1])
@@ -83,24 +84,29 @@ def _run_of(tx: Transaction, asked: Submission) -> list[Submission]:
     return [host, *(each for each in guests if each.id == asked.id or shown[each.id][1])]
 
 
-def _replace(tx: Transaction, old: Submission, parent: str | None, limits: Limits) -> Submission:
+def _replace(
+    tx: Transaction, old: Submission, ids: dict[str | None, str], parent: str | None, limits: Limits
+) -> Submission:
     """The successor and its steps take the old ones' place on the timeline."""
-    new, finished = old.successor(new_id(), tx.now), tx.repository.marks(steps.of(old.origin.entry))
+    new, finished = (
+        old.successor(ids[old.id], tx.now),
+        tx.repository.marks(steps.of(old.origin.entry)),
+    )
     new = new.begin(amend(new.origin, parent=parent))
-    outputs = [event for event in finished if isinstance(event, OutputRecorded)]
+    outputs = [event for event in finished if isinstance(event, Written)]
     _require_values(tx, old.origin)
     for event in outputs:
         _require_values(tx, event)
     ready = bool(old.joined_to) or not is_spooled(tx, new)
     added = entries.add(tx, Draft(new.starting(ready=ready)), limits)
     assert isinstance(added, Submission)
+    shown = tx.repository.shown([event.originator_id for event in outputs])
     hidden = [old.id]
     for event in outputs:
-        copy = ToolOutput.handed_on(event, new_id(), tx.now, added.id)
-        entries.add(tx, Draft(copy), limits)
-        _, shows = aggregates.shown(tx.sql, [event.originator_id])[event.originator_id]
-        hidden.append(event.originator_id if shows else copy.id)
-    changes.show(tx, old.origin.conversation, hidden, visible=False)
+        copy = event.handed_on(new_id(), tx.now, ids)
+        entries.add(tx, Draft(copy.mutate(None)), limits)
+        hidden.append((event if shown[event.originator_id][1] else copy).originator_id)
+    visibility.show_as(tx, old.origin.conversation, hidden, visible=False)
     for other in finished:
         added.inherit(tx.now, other)
     tx.save(added)

@@ -1,9 +1,10 @@
 """Runs an attempt's steps and waits, or gives what an earlier attempt recorded for them."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ebbstore.application.runs import commands
 from ebbstore.application.runs.operations import Operations
@@ -11,7 +12,8 @@ from ebbstore.application.runs.recorded import Recorded
 from ebbstore.application.runtime import Runtime
 from ebbstore.application.writing import drafts
 from ebbstore.application.writing.units import Unit
-from ebbstore.domain import records
+from ebbstore.domain import records, runs
+from ebbstore.domain.entry import Written
 from ebbstore.domain.errors import StorageError
 from ebbstore.domain.output import OutputRecorded
 from ebbstore.domain.records import Wait
@@ -22,6 +24,7 @@ from ebbstore.domain.text import to_bytes
 from ebbstore.infrastructure.telemetry import traces
 from ebbstore.infrastructure.threads.signal import Signal
 
+T = TypeVar("T")
 _TRIES, _PAUSE = 20, 0.5
 
 
@@ -33,7 +36,7 @@ class Steps:
     ) -> None:
         self._span, self._tried = span, set[str]()  # names that it may have written under
         self._runtime, self._fence, self._operations = runtime, fence, operations
-        self._recorded = Recorded(runtime, fence)
+        self.recorded = Recorded(runtime, fence)
 
     async def step(
         self,
@@ -47,8 +50,8 @@ class Steps:
             runtime, fence = self._runtime, self._fence
             async with self._operations.running("step", name, once) as operation:
                 again = name in self._tried
-                found = await self._recorded.event("step", name)
-                if not isinstance(found, OutputRecorded):
+                found = await self.recorded.event("step", name)
+                if not isinstance(found, Written):
                     is_new = fence.is_first and not again
                     look = partial(commands.step_result, fence=fence, name=name, is_new=is_new)
                     found = await runtime.load(look, commands.to_step(fence, name, is_new))
@@ -63,8 +66,23 @@ class Steps:
                 result = await runtime.outcome(function())
                 self._tried.add(name)
                 recorded = await runtime.to_the_end(self._record(name, result, keep, hidden, again))
+                self.recorded.note(recorded)
             is_exact = type(result) in (str, bytes) and not again
             return result if is_exact else await self.value(recorded)
+
+    @asynccontextmanager
+    async def around(self, name: str, once: bool, has_effect: bool) -> AsyncIterator[None]:
+        """A step whose caller finds or writes its record. It may be entered again afterwards."""
+        with self._span.step(name) as span:
+            async with self._operations.running("step", name, once) as operation:
+                found = runs.step_result(await self.recorded.event("step", name))
+                span.set_attribute("ebbstore.step.replayed", found is not None)
+                if has_effect and not (found or once):  # which is fenced by its start
+                    check = partial(commands.step_result, fence=self._fence, name=name, is_new=True)
+                    await self._runtime.load(check, commands.to_step(self._fence, name, True))
+                self._operations.work(operation)
+                yield
+            self._operations.forget("step", name)
 
     async def wait(self, wait: Wait) -> commands.Answer:
         runtime, fence = self._runtime, self._fence
@@ -88,40 +106,48 @@ class Steps:
 
     async def _answered(self, wait: Wait) -> commands.Answer | None:
         if wait.kind == "submission":
-            child = await self._recorded.child(wait.name)
+            child = await self.recorded.child(wait.name)
             return child if child and child.settled else None
-        event = await self._recorded.event(wait.kind, wait.name)
+        event = await self.recorded.event(wait.kind, wait.name)
         return event if isinstance(event, OutputRecorded | SubmissionWaitElapsed) else None
 
     async def spawned(self, name: str) -> records.Submission | None:
         """The child that an earlier claim admitted under this name, unless it was erased."""
-        event = await self._recorded.event("child", name)
-        child = isinstance(event, SubmissionSpawned) and await self._recorded.child(event.child)
+        event = await self.recorded.event("child", name)
+        child = isinstance(event, SubmissionSpawned) and await self.recorded.child(event.child)
         return child.record() if child else None
 
-    async def value(self, event: OutputRecorded) -> Any:
+    async def value(self, event: Written) -> Any:
         ref = event.ref
         if is_inline(ref.kind, ref.size):
             return deserialise(ref.kind, to_bytes(event.exact or ref.preview))
         async with self._operations.running("value", None):
-            return await self._runtime.call(partial(self._recorded.read, event))
+            return await self._runtime.call(partial(self.recorded.read, event))
 
     async def _record(
         self, name: str, result: object, keep: timedelta | None, hidden: bool, again: bool
     ) -> OutputRecorded:
         fence = self._fence
         header = drafts.header(fence.admitted.conversation, None, None, None, fence)
-        value, tries = or_scalar(result), 1 if is_file(result) else _TRIES
-        while True:
-            try:
-                async with Unit(self._runtime) as work:
-                    draft = await drafts.output_draft(work, header, value, name, keep, "step")
-                    add = partial(commands.add_result, hidden=hidden, again=again)
-                    draft = draft._replace(fence=fence, command=add)
-                    recorded: OutputRecorded = (await work.add(draft)).origin
-                return recorded
-            except StorageError:  # a passing fault should not make finished work run again
-                if not (tries := tries - 1):
-                    raise
-                again = True
-                await self._runtime.wait(Signal(), _PAUSE)
+
+        async def record(again: bool) -> OutputRecorded:
+            async with Unit(self._runtime) as work:
+                value = or_scalar(result)
+                draft = await drafts.output_draft(work, header, value, name, keep, "step")
+                add = partial(commands.add_result, hidden=hidden, again=again)
+                draft = draft._replace(fence=fence, command=add)
+                recorded: OutputRecorded = (await work.add(draft)).origin
+            return recorded
+
+        if is_file(result):  # it can be read only once
+            return await record(again)
+        return await persisting(self._runtime, lambda is_repeat: record(again or is_repeat))
+
+
+async def persisting(runtime: Runtime, write: Callable[[bool], Awaitable[T]]) -> T:
+    """A passing fault should not make finished work run again. `write` is told of a repeat."""
+    for tries in range(_TRIES - 1):
+        with suppress(StorageError):
+            return await write(tries > 0)
+        await runtime.wait(Signal(), _PAUSE)
+    return await write(True)

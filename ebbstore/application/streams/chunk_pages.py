@@ -1,21 +1,16 @@
 """Reading streams' chunks."""
 
-from collections.abc import Iterator, Sequence
 from datetime import datetime
-from functools import partial
 from typing import NamedTuple
 
 from ebbstore.application.values import deadlines
 from ebbstore.domain import checks, records
-from ebbstore.domain.chunks import decode, text_of
-from ebbstore.domain.errors import ValueCorrupt
+from ebbstore.domain.chunks import decode
 from ebbstore.domain.records import StreamExpired
 from ebbstore.domain.records import StreamState as State
 from ebbstore.domain.stream_events import StreamStarted
-from ebbstore.domain.text import join_surrogates
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.repository import Repository
-from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.database.interface import Connection, damaged_view
 from ebbstore.projections import stream_retention
 from ebbstore.projections.view import slices
@@ -71,30 +66,3 @@ def require_chunks(sql: Connection, started: StreamStarted, now: datetime) -> No
         stream = Repository(sql).entry(started.originator_id, "stream")
         deadlines.confirm_chunks(sql, [stream], now)
         raise StreamExpired(stream.record())
-
-
-def text(
-    transactions: Transactions,
-    started: StreamStarted,
-    count: int,
-    buffered: Sequence[bytes] = (),
-    *,
-    salvaging: bool = False,
-) -> Iterator[bytes]:
-    """The text of `count` stored chunks and then the buffered ones, in pieces.
-
-    A salvage takes what there is before any damage.
-    """
-
-    def pages(seq: int) -> Iterator[Sequence[bytes]]:
-        try:
-            read = partial(segments.page, stream=started)
-            while seq < count and (chunks := transactions.read(partial(read, seq=seq))):
-                yield chunks[: count - seq]
-                seq += len(chunks)
-        except ValueCorrupt:
-            if not salvaging:
-                raise
-        yield buffered
-
-    return join_surrogates(map(text_of, pages(0)))

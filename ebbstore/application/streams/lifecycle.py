@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from ebbstore.application.values import deadlines
-from ebbstore.domain.stream import Stream
+from ebbstore.domain.stream import Kept, Stream
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.domain.submission import Submission
 from ebbstore.infrastructure.blobs import table as blobs
@@ -18,18 +18,23 @@ def _author(tx: Transaction, stream: Stream) -> Submission | None:
     return tx.repository.entry(stream.author, "submission") if stream.author else None
 
 
-def end(tx: Transaction, started: StreamStarted, message: Prepared, error: str | None) -> Stream:
+def end(tx: Transaction, started: StreamStarted, kept: list[Prepared], error: str | None) -> Stream:
     stream: Stream | None = tx.repository.find(started.originator_id)
     if stream is None:
         raise started.refusal(None)
     count = segments.tail(tx, started).stored
     if error is None:
-        stream.complete(tx.now, count, message.measure)
+        stream.complete(tx.now, count, _keep(tx, kept))
     else:
-        stream.fail(tx.now, count, message.measure, error, _holder(tx, stream))
-    blobs.keep(tx, message)
+        stream.fail(tx.now, count, _keep(tx, kept), error, _holder(tx, stream))
     tx.save(stream)
     return stream
+
+
+def _keep(tx: Transaction, kept: list[Prepared]) -> Kept:
+    for value in kept:
+        blobs.keep(tx, value)
+    return [value.measure for value in kept]
 
 
 def _holder(tx: Transaction, stream: Stream) -> str | None:
@@ -53,10 +58,9 @@ def review(tx: Transaction, ids: list[str]) -> None:
             tx.save(stream)
 
 
-def salvage(tx: Transaction, id: str, message: Prepared) -> None:
+def salvage(tx: Transaction, id: str, kept: list[Prepared]) -> None:
     if (stream := tx.repository.find(id)) and stream.needs_salvage:
-        stream.salvage(tx.now, message.measure, _holder(tx, stream))
-        blobs.keep(tx, message)
+        stream.salvage(tx.now, _keep(tx, kept), _holder(tx, stream))
         tx.save(stream)
 
 

@@ -68,7 +68,7 @@ class Values:
 
     def owned(self, event: ValueEvent, slot: int) -> "Owned":
         ref = event.refs()[slot]
-        return Owned(self, event.entry, slot, ref, event.exact or ref.preview)
+        return Owned(self, event.entry, slot, ref, (None if slot else event.exact) or ref.preview)
 
     def _find(
         self, sql: Connection, ids: Sequence[str], load: bool

@@ -38,20 +38,20 @@ _TASK_BYTES = 16 * 1024
 _MEMBER = INLINE_BYTES // MAX_NESTING + 1  # counted for each member of a container
 
 
-def _is_small(value: object) -> bool:
-    """Whether it is text or JSON that is sure to be quick to encode, and not too deep."""
-    room, left = INLINE_BYTES, [value]
+def small_size(value: object, most: int) -> int | None:
+    """About its size, if it is text or JSON that is sure to be quick to encode. Or else None."""
+    room, left = most, [value]
     while left and room >= 0:  # bounded, since the value may be vast, or contain itself
         if isinstance(each := left.pop(), str):
             room -= len(each)
         elif isinstance(each, CONTAINERS) and (room := room - _MEMBER * len(each)) >= 0:
             left += [*each, *each.values()] if isinstance(each, dict) else each
-    return room >= 0 and isinstance(value, (str, Scalar, *CONTAINERS))
+    return most - room if room >= 0 and isinstance(value, (str, Scalar, *CONTAINERS)) else None
 
 
 def inline(value: object, limit: int) -> Prepared | None:
     """None unless its event will hold it, which is too little work to move off an event loop."""
-    if _is_small(value):
+    if small_size(value, INLINE_BYTES) is not None:  # and so not too deep
         kind, data = serialise(value)
         if isinstance(data, bytes) and len(data) <= min(limit, INLINE_BYTES):
             (measure := Measure(kind)).update(data)

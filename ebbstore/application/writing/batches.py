@@ -76,6 +76,8 @@ class Batch:
 class _Deferred(Unit):
     """Writes that are held for a later commit."""
 
+    _room = -1  # a batch's staging is shared, and may have to write
+
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self.commands: list[Command[object]] = []

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any, Self
 
 from ebbstore.application.runtime import Runtime
-from ebbstore.application.streams import chunk_pages, lifecycle
+from ebbstore.application.streams import keeping, lifecycle
 from ebbstore.application.writing import drafts, entries
 from ebbstore.application.writing.units import Unit
 from ebbstore.domain import chunks, stream
 from ebbstore.domain.errors import EbbstoreError
 from ebbstore.domain.records import Stream, StreamState
-from ebbstore.domain.refs import Measure, Meta, ValueInput
+from ebbstore.domain.refs import Meta, ValueInput
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.domain.submission import Fence
 from ebbstore.domain.text import error_text
@@ -61,8 +61,11 @@ class AsyncStreamWriter:
         """Buffer a chunk of JSON, such as a tool's start. It is no part of the message."""
         if type == chunks.TEXT:
             await self.append(data)
-            return
-        chunk = chunks.typed(type, data, self._runtime.engine.limits)
+        else:
+            await self._emit(type, data)
+
+    async def _emit(self, type: str, data: Any, lasting: object = None) -> None:
+        chunk = chunks.typed(type, data, self._runtime.engine.limits, lasting)
         while not self._buffer.offer(self._chunks, "", chunk):
             await self._flush(None)
 
@@ -160,20 +163,22 @@ class AsyncStreamWriter:
     ) -> tuple[Command[stream.Stream], Needs]:
         """One command that stores the last chunks and the message."""
         started, last = self._chunks.started, flush or self._buffer.take(self._chunks)
-        if given is None:
-            text = chunk_pages.text(self._runtime.transactions, started, *last.runs[self._chunks])
-            message = await work.off_loop(partial(work.staging.add_pieces, Measure("text"), text))
-        else:
-            message = await work.prepare(given)
-        await work.check_duplicates([message])
+        (seq, buffered), head = last.runs[self._chunks], self._chunks.head
+        pages: keeping.Pages = [head[:seq] + buffered].copy
+        if len(head) < seq:
+            pages = partial(keeping.stored, self._runtime.transactions, started, seq, buffered)
+        message = None if given is None else await work.prepare(given)
+        prepare = partial(keeping.prepare, work.staging, started, pages, message)
+        kept = await work.stage(prepare, self._chunks.size if len(head) >= seq else None)
+        await work.check_duplicates(kept)
 
         def end(tx: Transaction) -> stream.Stream:
             for refusal in last.write(tx).values():
                 raise refusal
             tx.after.append(partial(self._buffer.settle, last, {}))
-            return lifecycle.end(tx, started, message, error)
+            return lifecycle.end(tx, started, kept, error)
 
-        return end, self._needs._replace(values=[message] if message.blob else ())
+        return end, self._needs._replace(values=[value for value in kept if value.blob])
 
     def _close(self, work: Unit, state: StreamState, lost: bool = False) -> None:
         """Refuse further chunks, unless the unit fails."""

@@ -12,7 +12,8 @@ from ebbstore import AsyncStore, Erased, NotFound, StoreClosed, StoreCorrupt, Va
 from ebbstore.integrations.ai_sdk import turns
 from ebbstore.integrations.ai_sdk.encoding import Encoder, Interrupted, error
 from ebbstore.integrations.ai_sdk.parts import UI
-from ebbstore.integrations.following import Follower, Reveal
+from ebbstore.integrations.core.feed import Follower
+from ebbstore.integrations.core.reveal import Reveal
 
 _RESUME = "The answer was interrupted."  # pages match this text
 

@@ -5,16 +5,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from ebbstore import AsyncStore, Chunk, Entry, Ref, Value, ValueExpired
 from ebbstore.integrations.ai_sdk import turns
 from ebbstore.integrations.ai_sdk.parts import UI, Parts
-from ebbstore.integrations.following import (
-    AnswerEvent,
-    Ended,
-    Result,
-    Reveal,
-    Started,
-    Waiting,
-    describe_waits,
-)
-from ebbstore.integrations.openai_agents.rebuilding import PartRebuilder
+from ebbstore.integrations.core.feed import AnswerEvent, Ended, Result, Started, Waiting
+from ebbstore.integrations.core.format2_parts import PartRebuilder
+from ebbstore.integrations.core.reveal import Reveal, describe_waits
 
 
 class Interrupted(Exception):
@@ -66,7 +59,7 @@ class Encoder:
     async def _result(self, result: Result) -> list[UI]:
         entries = await self._written(self._id)
         value = await self._value(result.ref, entries)
-        if not isinstance(value, str):
+        if result.has_parts or not isinstance(value, str):
             return self._parts.whole(result.ref, value)
         rebuilt = self._rebuilder.stream(len(result.earlier), value, entries)
         return [chunk for each in rebuilt for chunk in self._chunk(*each)]

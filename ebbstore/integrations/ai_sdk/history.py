@@ -1,5 +1,6 @@
 """A chat's last turns as UI messages, in a few reads however many there are."""
 
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,9 +10,10 @@ from ebbstore import AsyncStore, Chunk, Entry, Stream, Submission, ValueExpired
 from ebbstore.integrations.ai_sdk import turns
 from ebbstore.integrations.ai_sdk.encoding import Encoder
 from ebbstore.integrations.ai_sdk.parts import UI, fold, whole_part
-from ebbstore.integrations.entries import pages_newest_first
-from ebbstore.integrations.following import AnswerEvent, Ended, Result, Reveal, given_message
-from ebbstore.integrations.withheld import is_blocked
+from ebbstore.integrations.core.feed import AnswerEvent, Ended, kept, unsaid
+from ebbstore.integrations.core.reveal import Reveal
+from ebbstore.toolkit.entries import pages_newest_first
+from ebbstore.toolkit.withheld import is_blocked
 
 _Streams: TypeAlias = dict[str, tuple[Stream, list[Chunk] | None]]
 
@@ -33,18 +35,22 @@ async def messages(store: AsyncStore, conversation: str, limit: int, reveal: Rev
 
     found: list[UI] = []
     for head in [loaded[each.id] for each in heads]:
-        submission = submissions.get(head.id)
-        parts = await _said(store, head, submission)
-        found.append({"id": turns.message_id(head), "role": head.role or "user", "parts": parts})
+        submission = submissions.get(head.submission or "")
+        if head.kind != "stream":
+            parts = await _said(store, head, submission)
+            found.append(
+                {"id": turns.message_id(head), "role": head.role or "user", "parts": parts}
+            )
         if not submission or submission.joined_to:
             continue
         if submission.state.settled:
-            encoder = Encoder(store, head.id, entries_of, reveal)
-            encoded = [await encoder.add(each) for each in _answer_events(submission, streams)]
+            encoder = Encoder(store, submission.id, entries_of, reveal)
+            events = _answer_events(submission, streams, written[submission.id])
+            encoded = [await encoder.add(each) for each in events]
             found.append(fold(chunk for chunks in encoded for chunk in chunks))
         elif head.id != heads[-1].id:  # keeps the place that resuming fills
             about = {"state": submission.state, "waits": []}
-            found.append({"id": head.id, "role": "assistant", "metadata": about, "parts": []})
+            found.append({"id": submission.id, "role": "assistant", "metadata": about, "parts": []})
     return found
 
 
@@ -63,7 +69,25 @@ async def _last_turns(
             ]
         if len(heads) == limit:
             break
-    return heads, entries, {e.id: records[e.id] for e in heads if e.id in records}
+    records = {e.id: records[e.id] for e in heads if e.id in records}
+    since = heads[0].position if len(heads) == limit else 0
+    for first, record in await _unasked(store, entries, records, since):
+        insort(heads, first, key=lambda head: head.position)
+        records[record.id] = record
+    return heads, entries, records
+
+
+async def _unasked(
+    store: AsyncStore, entries: Sequence[Entry], records: dict[str, Submission], since: int
+) -> list[tuple[Entry, Submission]]:
+    """The answers whose questions alone were retracted, each by one of its streams."""
+    shown = {entry.id for entry in entries}
+    streams = {e.submission: e for e in entries if e.kind == "stream" and e.submission not in shown}
+    if not (ids := [id for id in streams if id]):
+        return []
+    found = [*(await store.submissions.get_many(ids)).values()]
+    retried = {each.retry_of for each in (*records.values(), *found)}
+    return [(streams[s.id], s) for s in found if s.id not in retried and s.position > since]
 
 
 def _begins_a_turn(entry: Entry) -> bool:
@@ -99,24 +123,26 @@ async def _streams(
     while ids:
         streams |= {pair[0].id: pair for pair in await store.streams.fetch(ids)}
         ids = {stream.follows for stream, _ in streams.values() if stream.follows} - streams.keys()
+    if ids := {id for id, (stream, chunks) in streams.items() if chunks is None and stream.parts}:
+        streams |= {pair[0].id: pair for pair in await store.streams.parts(ids)}
     return streams
 
 
-def _answer_events(settled: Submission, streams: _Streams) -> Iterator[AnswerEvent]:
+def _answer_events(
+    settled: Submission, streams: _Streams, written: Sequence[Entry]
+) -> Iterator[AnswerEvent]:
     """What a Follower would yield."""
-    answer, id = list[Stream](), settled.stream_id
+    answer, id, shown = list[Stream](), settled.stream_id, {entry.id for entry in written}
     while id:
         answer.insert(0, streams[id][0])
         id = answer[0].follows
     for number, stream in enumerate(answer):
-        if is_blocked(stream, settled.error):
-            continue
-        chunks, message = streams[stream.id][1], stream.message
-        if chunks is not None:
-            yield from chunks
-            message = None if any(c.type == "text" for c in chunks) else given_message(stream)
-        if message:
-            yield Result(message, answer[:number], is_late=False)
+        if stream.id in shown and not is_blocked(stream, settled.error):
+            if (chunks := streams[stream.id][1]) is None:
+                yield from kept(stream, [], answer[:number])
+            else:
+                yield from chunks
+                yield from unsaid(stream, chunks, answer[:number])
     yield Ended(settled.state, settled.error)
 
 

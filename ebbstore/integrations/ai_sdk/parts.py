@@ -3,12 +3,13 @@
 import base64
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 from ebbstore import Ref, Value
-from ebbstore.integrations.following import for_a_browser
+from ebbstore.integrations.core.reveal import for_a_browser
 
 UI: TypeAlias = dict[str, Any]
 
@@ -24,6 +25,7 @@ class Parts:
         self._open: str | None = None  # "text" or "reasoning"
         self._count = 0
         self._answered: dict[str, bool] = {}  # by tool call
+        self._uses = Counter[str]()  # a model may use an id again, but a page has one part for each
 
     def add(self, type: str, data: Any) -> list[UI]:
         match type, data:
@@ -76,16 +78,20 @@ class Parts:
         return [*self.close(), *chunks]
 
     def _call(self, id: str, name: str, arguments: object) -> UI:
+        self._uses[id] += self._answered.get(id, True)
         self._answered[id] = False
         if isinstance(arguments, str):  # models give them as JSON text
             with suppress(ValueError, RecursionError):
                 arguments = json.loads(arguments)
         # Without providerExecuted, the page would run the tool too, and at each replay.
-        call = {"toolCallId": id, "toolName": name, "providerExecuted": True}
+        call = {"toolCallId": self._id(id), "toolName": name, "providerExecuted": True}
         return {"type": "tool-input-available", **call, "input": _readable(arguments)}
 
+    def _id(self, id: str) -> str:
+        return id if self._uses[id] == 1 else f"{id}#{self._uses[id]}"
+
     def _result(self, id: str, data: UI) -> UI:
-        self._answered[id] = True
+        self._answered[id], id = True, self._id(id)
         if error := data.get("error"):
             return {"type": "tool-output-error", "toolCallId": id, "errorText": str(error)}
         output = _readable(data.get("output"))

@@ -10,7 +10,7 @@ from ebbstore.integrations.ai_sdk import history, turns
 from ebbstore.integrations.ai_sdk.answers import AnswerResponse
 from ebbstore.integrations.ai_sdk.parts import UI
 from ebbstore.integrations.ai_sdk.requests import ChatRequest, refusals
-from ebbstore.integrations.following import Reveal
+from ebbstore.integrations.core.reveal import Reveal
 from ebbstore.toolkit import check_count, check_name, wrong_type
 
 

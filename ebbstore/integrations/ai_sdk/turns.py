@@ -9,9 +9,9 @@ from typing import Any
 
 from ebbstore import AsyncStore, Conflict, Entry, Ref, Submission, Value, ValueExpired
 from ebbstore.integrations.ai_sdk.requests import ChatRequest
-from ebbstore.integrations.entries import PAGE, newest_first
-from ebbstore.integrations.openai_agents import rebuilding
+from ebbstore.integrations.core import format2_parts
 from ebbstore.toolkit import check_meta
+from ebbstore.toolkit.entries import PAGE, newest_first
 
 _MESSAGE_ID = "ai_sdk_id"
 
@@ -98,11 +98,11 @@ async def written(store: AsyncStore, id: str) -> list[Entry]:
 
 def shown_in(turn: Sequence[Entry]) -> list[Entry]:
     """Those of a turn's entries whose values its answer may show."""
-    is_from_run_turn = rebuilding.is_from_run_turn(turn)
+    is_from_run_turn = format2_parts.is_from_run_turn(turn)
     return [
         e
         for e in turn
-        if e.kind == "stream" or is_reply(e) or (is_from_run_turn and rebuilding.needs(e))
+        if e.kind == "stream" or is_reply(e) or (is_from_run_turn and format2_parts.needs(e))
     ]
 
 

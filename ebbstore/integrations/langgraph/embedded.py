@@ -10,8 +10,8 @@ from typing import Any
 import ormsgpack
 from langgraph.checkpoint.serde import jsonplus
 
+from ebbstore.integrations.core.tool_results import BULK
 from ebbstore.integrations.langgraph import shapes
-from ebbstore.integrations.tool_results import BULK
 
 _HOLD_MSGPACK = {
     jsonplus.EXT_CONSTRUCTOR_SINGLE_ARG,

@@ -14,11 +14,10 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from ebbstore import Meta, NotFound, Value
-from ebbstore.integrations.entries import MarkedEntry
-from ebbstore.integrations.journal import EntrySpec, Journal, RunState
+from ebbstore.integrations.core.journal import EntrySpec, Journal, MarkedEntry, RunState
+from ebbstore.integrations.core.tool_results import BULK
 from ebbstore.integrations.langgraph import embedded, shapes
 from ebbstore.integrations.langgraph.shapes import ChunkKey, Fingerprints, Key
-from ebbstore.integrations.tool_results import BULK
 from ebbstore.toolkit import json_size
 
 Packed = Any
@@ -33,6 +32,7 @@ _TEXT = 2048  # bytes that are sure to stay in their event, as Latin-1
 _PREVIEW = 900  # at each end, which mostly keeps a preview in its event
 _RUNS = 32
 _CHUNK = 16
+_REPEATS = {"human": "question", "user": "question", "ai": "answer", "assistant": "answer"}
 
 
 class Contents(Journal):
@@ -49,7 +49,6 @@ class Contents(Journal):
         self.chunks: dict[Hashable, list[int]] = {}
         self.keys: dict[int, list[Key]] = {}
         self.seen: set[Hashable] = set()
-        self.texts: dict[str, Value] = {}  # by entry
         self.copiers: dict[int, Callable[[], Any]] = {}  # of messages that can never change
         self.read_by: SerializerProtocol | None = None
         self._dated: dict[int, list[str]] = {}  # the entries of results that may have a deadline
@@ -100,7 +99,7 @@ class Contents(Journal):
         if number not in parts:
             raise NotFound(
                 f"A checkpoint of thread {self.id!r} needs an entry that was retracted. Restore "
-                "it, and remove messages through the graph."
+                "it, and change the state through the graph."
             )
         return parts[number]
 
@@ -119,6 +118,8 @@ class Packer:
 
     async def commit(self, record: Meta, state: RunState | None) -> None:
         record = {**record, "ids": list(self._ids.items())}
+        if self._last_message != self._thread.last_message:
+            record["last"] = self._last_message  # or a retracted one's number would be used again
         await self._thread.commit(self._specs, record, state=state)
         self._thread.known.update(self._blobs)
         for key, number in self._messages.items():
@@ -240,7 +241,8 @@ class Packer:
                 note["sides"] = sides
         note["fields"] = self._encode(message)
         note["message"] = self._last_message = self._last_message + 1
-        self._specs.append(EntrySpec(name, content, note, is_output))
+        repeats = None if is_output else _REPEATS.get(name)
+        self._specs.append(EntrySpec(name, content, note, is_output, None, repeats))
         return self._last_message
 
     def _take_sides(self, message: Any, tool: str) -> dict[str, int]:

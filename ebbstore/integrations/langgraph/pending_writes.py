@@ -9,7 +9,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from ebbstore.integrations.journal import Stale
+from ebbstore import Stale
 from ebbstore.integrations.langgraph.thread import Thread
 
 Save: TypeAlias = Callable[[Thread], Awaitable[None]]

@@ -1,18 +1,19 @@
 """What a saver can tell about a run: where it began, and whether it is over."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from cachetools import LRUCache
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.types import INTERRUPT, TASKS
 from langgraph.constants import START
 
-from ebbstore.integrations.journal import RunState
+from ebbstore.integrations.core.journal import RunState
 
 _REMEMBERED = 10_000  # nothing tells a saver that a run has ended
+_THREADS = 256
 
 
 @dataclass
@@ -22,23 +23,40 @@ class Run:
     state: RunState = RunState.UNFINISHED
 
 
+@dataclass
+class Past:
+    """The ids of a thread's checkpoints. They alone outlive its erasure."""
+
+    conversation: str
+    stored: set[str] = field(default_factory=set)
+    erased: set[str] = field(default_factory=set)
+    may_be_running: bool = True  # false from an erasure until a run could have begun
+
+
 class Runs:
     def __init__(self) -> None:
-        self._runs = OrderedDict[tuple[object, str], Run]()
+        self._runs = LRUCache[tuple[object, str], Run](_REMEMBERED)
+        self._pasts = LRUCache[str, Past](_THREADS)
         self._mutex = threading.Lock()
 
     def begin(self, config: RunnableConfig, thread_id: str, conversation: str) -> None:
         if control := _control(config):
             with self._mutex:
-                self._runs.pop((control, thread_id), None)
                 self._runs[control, thread_id] = Run(control, conversation)
-                if len(self._runs) > _REMEMBERED:
-                    self._runs.popitem(last=False)
 
     def get(self, config: RunnableConfig, thread_id: str) -> Run | None:
         """None for a call outside a run, such as `get_state` or `update_state`."""
         with self._mutex:
             return self._runs.get((_control(config), thread_id))
+
+    def past(self, thread_id: str, conversation: str) -> Past:
+        with self._mutex:
+            past = self._pasts.setdefault(thread_id, Past(conversation))
+            if past.conversation != conversation:
+                gone = past.erased | past.stored
+                past = Past(conversation, set(), gone, past.may_be_running and not past.stored)
+                self._pasts[thread_id] = past
+            return past
 
 
 def state_at(values: Mapping[str, Any]) -> RunState:

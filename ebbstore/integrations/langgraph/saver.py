@@ -23,7 +23,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ebbstore import AsyncStore, Erased, InvalidInput, Store
-from ebbstore.integrations.journal import Journals
+from ebbstore.integrations.core.journal import Journals
 from ebbstore.integrations.langgraph.pending_writes import PendingWrites
 from ebbstore.integrations.langgraph.runs import Runs
 from ebbstore.integrations.langgraph.thread import SavedCheckpoint, Thread, config_of
@@ -57,8 +57,8 @@ class EbbSaver(BaseCheckpointSaver[Any]):
     ) -> None:
         super().__init__(serde=serde)
         self.bridge = Bridge(store, allow_blocking=True)
-        self._threads = Journals(Thread, self.bridge, keep)
         self._runs, self._pending = Runs(), PendingWrites()
+        self._threads = Journals(Thread, self.bridge, keep, runs=self._runs)
 
     def get_next_version(self, current: int | str | None, channel: None) -> int | str:
         """A thread that was copied from one of LangGraph's own savers has text for versions."""
@@ -76,7 +76,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
                 self._runs.begin(config, thread.id, thread.name)
                 thread.begin(self._runs.get(config, thread.id))
             saved = thread.find(_ns(config), get_checkpoint_id(config))
-            return await thread.load(self._unpacker(thread, config), saved) if saved else None
+            return await thread.tuple_of(self._unpacker(thread, config), saved) if saved else None
 
         return await self._threads.use(_thread(config), load)
 
@@ -105,7 +105,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
         id, ns, parent = _thread(config), _ns(config), get_checkpoint_id(config)
         metadata, place = get_checkpoint_metadata(config, metadata), (id, ns, checkpoint["id"])
         try:
-            await self._threads.use(id, put, read=False)
+            await self._threads.use(id, put, read="if new")
         except BaseException:
             self._pending.drop(place)
             raise
@@ -131,7 +131,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
 
         ns, id = _ns(config), str(config["configurable"]["checkpoint_id"])
         run = self._runs.get(config, _thread(config))
-        await self._threads.use(_thread(config), put, read=False)
+        await self._threads.use(_thread(config), put, read="if new")
         if place := self._pending.excess():
             try:
                 await self._threads.use(place[0], partial(self._pending.save, place))
@@ -224,7 +224,7 @@ class EbbSaver(BaseCheckpointSaver[Any]):
         async def load(thread: Thread) -> builtins.list[CheckpointTuple]:
             checkpoints = [thread.find(ns, id) for id, ns, _ in found]
             return [
-                await thread.load(Unpacker(thread, self.serde), saved)
+                await thread.tuple_of(Unpacker(thread, self.serde), saved)
                 for saved in checkpoints
                 if saved
             ]

@@ -9,12 +9,13 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
-from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command, Interrupt, Overwrite, Send
 
 from ebbstore.toolkit import clean_name
+from ebbstore.toolkit.questions import REMOVED
 
 Key = tuple[tuple[object, str, bytes], str | None]
 """A message's class, text and other fields, and then its id."""
@@ -55,6 +56,39 @@ def role_of(message: Any) -> tuple[str, bool]:
     if isinstance(message, ToolMessage) or role == "tool":
         return clean_name(fields.get("name"), "tool"), comes_apart(message)
     return role, False
+
+
+def removed(id: str | None) -> Any:
+    """Stands for a message that was retracted. Nothing is left of it, not even whose it was."""
+    return HumanMessage(REMOVED, id=id)
+
+
+def mended(messages: list[Any]) -> list[Any]:
+    """Providers refuse a call with no result, and a result with no call. So a gap takes its pair.
+
+    A retracted result stays as a notice, and the results of a retracted call go with it.
+    """
+    found, unanswered = [], list[str]()
+    for index, message in enumerate(messages):
+        call = _answered(message)
+        if call in unanswered:
+            unanswered.remove(call)
+        elif call:
+            continue
+        elif unanswered and type(message) is HumanMessage and message.content == REMOVED:
+            later = set(map(_answered, messages[index : index + len(unanswered)]))
+            unanswered.remove(
+                call := next((c for c in unanswered if c not in later), unanswered[0])
+            )
+            message = ToolMessage(REMOVED, tool_call_id=call, id=message.id)
+        elif is_message(message):
+            unanswered = [each["id"] for each in fields_of(message).get("tool_calls") or ()]
+        found.append(message)
+    return found
+
+
+def _answered(message: Any) -> Any:
+    return fields_of(message).get("tool_call_id") if is_message(message) else None
 
 
 def side_field(message: Any, name: str) -> Any:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
@@ -18,12 +17,10 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ebbstore import Erased, Meta
-from ebbstore.integrations.entries import MarkedEntry
-from ebbstore.integrations.journal import RunState
+from ebbstore.integrations.core.journal import MarkedEntry, RunState
 from ebbstore.integrations.langgraph.packing import Contents, Packed, Packer
-from ebbstore.integrations.langgraph.runs import Run, state_after, state_at
+from ebbstore.integrations.langgraph.runs import Past, Run, Runs, state_after, state_at
 from ebbstore.integrations.langgraph.unpacking import Unpacker
-from ebbstore.toolkit import Bridge
 
 
 class Write(NamedTuple):
@@ -57,10 +54,11 @@ def config_of(thread_id: object, ns: str, id: str) -> RunnableConfig:
 class Thread(Contents):
     MARK, ROLE = "langgraph", "checkpoint"
 
-    def __init__(self, bridge: Bridge, id: str, keep: timedelta | None) -> None:
-        super().__init__(bridge, id, keep)
-        self._erased: set[str] = set()
-        self.may_be_running = True  # false from an erasure until a run could have begun
+    runs: Runs
+
+    @property
+    def past(self) -> Past:
+        return self.runs.past(self.id, self.name)
 
     def reset(self) -> None:
         super().reset()
@@ -70,7 +68,7 @@ class Thread(Contents):
 
     def begin(self, run: Run | None) -> None:
         """A run may read its first checkpoint, and then another before it writes."""
-        self.may_be_running = True
+        self.past.may_be_running = True
         if run and self._user != (run.control, self._head):
             self._user = run.control, self._head
             self.begin_lending()
@@ -79,13 +77,9 @@ class Thread(Contents):
         """Whether this is the run that began last, of which it is known what it has read."""
         return run is not None and run.control is self._user[0]
 
-    def on_erased(self) -> None:
-        if ids := {id for checkpoints in self._checkpoints.values() for id in checkpoints}:
-            self._erased, self.may_be_running = self._erased | ids, False
-        super().on_erased()
-
     def add_record(self, item: MarkedEntry, record: Meta) -> None:
         self.ids.update(record.get("ids", ()))
+        self.last_message = max(self.last_message, record.get("last", 0))
         for ns, id in record.get("hide", ()):
             if id in self._checkpoints[ns]:
                 self._checkpoints[ns][id].shown = False
@@ -102,7 +96,8 @@ class Thread(Contents):
         else:
             saved.record, saved.shown = record, True
             self._head = self._head if ns else max(self._head, id)
-            self._erased.discard(id)  # it was copied back
+            (past := self.past).stored.add(id)
+            past.erased.discard(id)  # it was copied back
 
     def shown(self, ns: str | None = None) -> list[SavedCheckpoint]:
         spaces = self._checkpoints.values() if ns is None else [self._checkpoints.get(ns, {})]
@@ -120,7 +115,7 @@ class Thread(Contents):
         saved = self._checkpoints.get(ns, {}).get(id)
         return saved if saved and saved.shown else None
 
-    async def load(self, unpacker: Unpacker, saved: SavedCheckpoint) -> CheckpointTuple:
+    async def tuple_of(self, unpacker: Unpacker, saved: SavedCheckpoint) -> CheckpointTuple:
         unpack, record = unpacker.unpack, saved.record
         checkpoint = await unpack(record["checkpoint"])
         checkpoint["channel_values"] = {k: await unpack(v) for k, v in record["values"].items()}
@@ -141,7 +136,7 @@ class Thread(Contents):
         checkpoint: Checkpoint,
         metadata: CheckpointMetadata,
     ) -> None:
-        self.may_be_running = True
+        self.past.may_be_running = True
         packer, run_id = await self._packer(serde, run, ns, parent), metadata.get("run_id")
         channels = checkpoint["channel_values"].copy()
         values = {name: packer.pack(value) for name, value in channels.items()}
@@ -196,9 +191,9 @@ class Thread(Contents):
         Not every writer knows the conversation that it began in: `update_state` does not.
         """
         older = {each for each in builds_on if each}
-        has_no_run = older and not self.may_be_running and not self.shown()
-        if (run and run.conversation != self.name) or has_no_run or older & self._erased:
-            self._erased.update([id] if id else [])
+        has_no_run = older and not self.past.may_be_running and not self.shown()
+        if (run and run.conversation != self.name) or has_no_run or older & self.past.erased:
+            self.past.erased.update([id] if id else [])
             raise Erased(f"Thread {self.id!r} was deleted while this run was using it.")
 
     async def _packer(
@@ -206,7 +201,7 @@ class Thread(Contents):
     ) -> Packer:
         # If the thread left the cache in mid-run, a read shows again what is stored already.
         if self.messages and not self.known and (saved := self.find(ns, id) or self.find("", None)):
-            await self.load(Unpacker(self, serde), saved)
+            await self.tuple_of(Unpacker(self, serde), saved)
         return Packer(self, serde, self.is_used_by(run))
 
     def _lineage(self, saved: SavedCheckpoint, channel: str) -> Iterator[SavedCheckpoint]:
@@ -272,7 +267,7 @@ class Thread(Contents):
             head := max([s for s in checkpoints if not s.ns], key=lambda s: s.id, default=None)
         ):
             return RunState.OVER
-        found = await self.load(Unpacker(self, serde), head)
+        found = await self.tuple_of(Unpacker(self, serde), head)
         writes = [(channel, value) for _, channel, value in found.pending_writes or ()]
         state = state_at(found.checkpoint["channel_values"])
         return state if state is RunState.OVER else state_after(state, writes)

@@ -1,23 +1,23 @@
 """Turns the entries that `packing` made back into a graph's values."""
 
-import copy
 from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from ebbstore import ValueExpired
-from ebbstore.integrations.entries import MarkedEntry
+from ebbstore.integrations.core.journal import MarkedEntry
+from ebbstore.integrations.core.tool_results import expired_text, stand_in
 from ebbstore.integrations.langgraph import embedded, shapes
 from ebbstore.integrations.langgraph.packing import Contents, Packed
 from ebbstore.integrations.langgraph.shapes import Fingerprints
-from ebbstore.integrations.tool_results import expired_text, stand_in
 
 
 class Unpacker:
     """Gives new objects each time, since nodes may change them."""
 
     def __init__(self, thread: Contents, serde: SerializerProtocol, lends: bool = False) -> None:
+        self._has_gaps = False
         self._lends = lends  # to the run that began last
         self._thread, self._serde, self._prints = thread, serde, Fingerprints(serde)
         if thread.read_by is not serde:  # another allowlist may give other objects
@@ -79,17 +79,23 @@ class Unpacker:
 
     async def _read_ahead(self, numbers: list[int]) -> None:
         thread, copiers = self._thread, self._thread.copiers
-        unread = {abs(signed) for signed in numbers if signed not in copiers}
+        unread = {
+            abs(signed) for signed in numbers if signed not in copiers
+        } & thread.messages.keys()
         items = [item for number in unread for item in thread.entries_of(number)]
-        await thread.read_ahead([item for item in items if item.id not in thread.texts])
+        await thread.read_ahead(items)
 
     async def _messages(self, runs: list[Any]) -> list[Any]:
         await self._read_ahead(numbers := await self._numbers(runs))
         copiers = self._thread.copiers
-        return [copiers[n]() if n in copiers else await self._message(n) for n in numbers]
+        found = [copiers[n]() if n in copiers else await self._message(n) for n in numbers]
+        return shapes.mended(found) if self._has_gaps else found
 
     async def _message(self, signed: int) -> Any:
         thread, number = self._thread, abs(signed)
+        if number not in thread.messages:  # it was retracted
+            self._has_gaps = True
+            return shapes.removed(thread.ids.get(number) if signed > 0 else None)
         items = thread.entries_of(number)
         note, is_lasting = items[0].note, "content" in items[0].note
         message = await self._decode(note["fields"])
@@ -126,14 +132,8 @@ class Unpacker:
             self._thread.weight += size
 
     async def _content(self, item: MarkedEntry) -> Any:
-        if (value := self._thread.texts.get(item.id)) is None:
-            value = await self._thread.read(item)
-            if not item.ref.expires_at:  # only the store knows what has expired
-                self._thread.texts[item.id] = value
-                self._thread.weight += item.ref.size
-        if "type" in item.note:
-            return self._loads(item.note["type"], value)
-        return value if isinstance(value, str) else copy.deepcopy(value)
+        value = await self._thread.read(item)
+        return self._loads(item.note["type"], value) if "type" in item.note else value
 
 
 def _bytes(data: str | bytes) -> bytes:

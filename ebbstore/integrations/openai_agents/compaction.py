@@ -1,38 +1,43 @@
 """The private hooks of the SDK's compaction. Without them it clears a history, and then adds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from ebbstore import AsyncAttempt, AsyncStore, Conflict
+from ebbstore import Entry
+from ebbstore.integrations.core.session_items import Item, pack
 from ebbstore.integrations.openai_agents import sdk
-from ebbstore.integrations.openai_agents.edits import Edits
-from ebbstore.integrations.openai_agents.history import ItemEntry
-from ebbstore.integrations.session_items import Item, pack
-from ebbstore.toolkit import Bridge
+from ebbstore.integrations.openai_agents.edits import Edit
+from ebbstore.integrations.openai_agents.items import Items
+
+T = TypeVar("T")
 
 
 class Compactable(ABC):
-    _store: AsyncStore
-    _bridge: Bridge
-    _attempt: AsyncAttempt | None
-    _edits: Edits
     _read_ids: list[str] | None = None  # of the history that a compaction last read afresh
 
     @abstractmethod
     async def get_items(self, limit: int | None = None) -> list[Any]: ...
 
     @abstractmethod
-    async def _last(self, limit: int | None) -> list[ItemEntry]: ...
+    async def _reading(self, work: Callable[[Items], Awaitable[T]]) -> T: ...
 
     @abstractmethod
-    async def _load(self, chosen: Sequence[ItemEntry]) -> list[Item]: ...
+    async def _editing(self, work: Callable[[Items], Awaitable[T]]) -> T:
+        """First undoes what earlier attempts did. A cancellation takes effect only afterwards."""
 
     @abstractmethod
-    async def _start_again(self) -> None: ...
+    def _edit(self, items: Items) -> Edit: ...
 
     @abstractmethod
-    async def _is_in_a_turn(self) -> bool:
+    async def _last(self, items: Items, limit: int | None) -> list[Entry]: ...
+
+    @abstractmethod
+    async def _load(self, items: Items, chosen: Sequence[Entry]) -> list[Item]: ...
+
+    @abstractmethod
+    async def _is_in_a_turn(self, items: Items) -> bool:
         """Has another's turn made edits that this session does not see yet?"""
 
     @abstractmethod
@@ -42,61 +47,61 @@ class Compactable(ABC):
     async def _get_compaction_snapshot(
         self, limit: int, *, prune_prefix: Callable[[Any], bool] | None = None
     ) -> object:
-        if self._transforms_items():
-            return None
-        found = await self._last(limit + 1)
-        window = found[-limit:]
+        async def snapshot(items: Items) -> object:
+            found = await self._last(items, limit + 1)
+            window = found[-limit:]
 
-        async def replace_suffix(start: int, output: list[Any]) -> bool:
-            return await self._bridge.to_the_end(self._replace_suffix(window[start:], output))
+            async def replace_suffix(start: int, new: list[Any]) -> bool:
+                return await self._editing(lambda it: self._replace_suffix(it, window[start:], new))
 
-        return sdk.snapshot(await self._load(window), len(found) <= limit, replace_suffix)
+            return sdk.snapshot(
+                await self._load(items, window), len(found) <= limit, replace_suffix
+            )
 
-    async def _atomic_replace_items(self, items: list[Item]) -> bool:
+        return None if self._transforms_items() else await self._reading(snapshot)
+
+    async def _atomic_replace_items(self, new: list[Item]) -> bool:
         """False would have the SDK clear the history, so a replacement that gives way is True."""
-        if self._transforms_items():
-            return False
-        await self._bridge.to_the_end(self._replace_all(items))
-        return True
+
+        async def replace_all(items: Items) -> None:
+            old = await self._last(items, None)
+            is_as_read = self._read_ids in (None, [each.id for each in old])
+            if is_as_read and not await self._is_in_a_turn(items):
+                await self._replace(items, old, new, 0)
+
+        if not self._transforms_items():
+            await self._editing(replace_all)
+        return not self._transforms_items()
 
     async def _read_afresh(self, limit: int | None) -> tuple[list[Item], bool]:
         """For `_read_compaction_items`. Else the SDK expects what it added, and not a preview.
 
         It then no longer looks for other writers itself.
         """
-        if limit is None:
-            return await self.get_items(), False
-        found = await self._last(limit)
-        self._read_ids = [item.id for item in found]
-        return await self._load(found), len(found) < limit
 
-    async def _replace_all(self, new: list[Item]) -> None:
-        await self._start_again()
-        old = await self._last(None)
-        if self._read_ids in (None, [item.id for item in old]) and not await self._is_in_a_turn():
-            await self._replace(old, new, 0)
+        async def read(items: Items) -> tuple[list[Item], bool]:
+            found = await self._last(items, limit)
+            self._read_ids = [each.id for each in found]
+            return await self._load(items, found), len(found) < (limit or 0)
 
-    async def _replace_suffix(self, old: Sequence[ItemEntry], new: list[Item]) -> bool:
-        await self._start_again()
-        now = await self._last(len(old) + 1)
-        if not old or [item.id for item in now[-len(old) :]] != [item.id for item in old]:
+        return (await self.get_items(), False) if limit is None else await self._reading(read)
+
+    async def _replace_suffix(self, items: Items, old: Sequence[Entry], new: list[Item]) -> bool:
+        now = await self._last(items, len(old) + 1)
+        if not old or [each.id for each in now[-len(old) :]] != [each.id for each in old]:
             return False
-        if await self._is_in_a_turn():
+        if await self._is_in_a_turn(items):
             return False
-        # The key lets only one of several compactions have these items.
-        key = f"compact:{old[-1].id}:{self._attempt and self._attempt.number}"
-        try:
-            await self._replace(old, new, now[0].position if len(now) > len(old) else 0, key)
-        except Conflict:
-            return False
+        await self._replace(items, old, new, now[0].position if len(now) > len(old) else 0)
         return True
 
     async def _replace(
-        self, old: Sequence[ItemEntry], new: list[Item], after: int, key: str | None = None
+        self, items: Items, old: Sequence[Entry], new: list[Item], after: int
     ) -> None:
         """`after` is the position of the last item that stays."""
-        async with self._store.batch():
-            await self._edits.close_notes(after)
-            if old:
-                await self._edits.remove(old, key)
-            await self._edits.add([pack(item) for item in new])
+        await (edit := self._edit(items)).close_notes(after)
+        if old or items.conversation.entries:  # the note also keeps a stopped turn from coming back
+            edit.remove(old)
+        # What it keeps of the dialogue is not this turn's.
+        await edit.add([replace(pack(item), repeats=None) for item in new], {})
+        await edit.commit(if_unchanged=True)

@@ -6,22 +6,31 @@ from typing import Any
 import agents
 from agents import Agent, RunConfig, RunResultStreaming
 
+from ebbstore.toolkit.answer import Answer
+
 _MAY_QUOTE = "Its message is withheld, since it may quote text that no output guardrail has passed."
 
 
 class Guardrails:
     run: RunResultStreaming  # the current one
 
-    def __init__(self, config: RunConfig) -> None:
-        self._for_all = config.output_guardrails or []
-        self.holds_text = False
-        self.holds_results = False  # since a tool's result may be the answer
+    def __init__(self, config: RunConfig, answer: Answer) -> None:
+        self._for_all, self._answer = config.output_guardrails or [], answer
+
+    @property
+    def holds_text(self) -> bool:
+        return self._answer.holds_text
+
+    @property
+    def holds_results(self) -> bool:
+        """They are held if one may be the answer."""
+        return self._answer.holds_results
 
     def include(self, agent: Agent[Any]) -> None:
         """Take account of an agent that may answer."""
         if self._for_all or agent.output_guardrails:
-            self.holds_text = True
-            self.holds_results |= agent.tool_use_behavior != "run_llm_again"
+            self._answer.holds_text = True
+            self._answer.holds_results |= agent.tool_use_behavior != "run_llm_again"
 
     @property
     def has_blocked_output(self) -> bool:

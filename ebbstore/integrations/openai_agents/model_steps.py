@@ -1,6 +1,6 @@
 """Makes each of the model's responses a step, so that a replay asks for none again."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, cast
 
@@ -8,15 +8,17 @@ from agents import Model, ModelProvider, ModelResponse, Usage
 from agents.items import TResponseStreamEvent
 from openai.types.responses import Response, ResponseCompletedEvent
 
+from ebbstore.integrations.core.session_items import Item, describe, unpack
 from ebbstore.integrations.openai_agents.guardrails import Guardrails
-from ebbstore.integrations.openai_agents.rebuilding import describe
-from ebbstore.integrations.openai_agents.steps import Steps
-from ebbstore.integrations.session_items import Item
-from ebbstore.integrations.withheld import held
+from ebbstore.integrations.openai_agents.items import meta_of
+from ebbstore.integrations.openai_agents.turn_session import RESPONSE, TurnSession
+from ebbstore.toolkit import Turn
 
 in_tool: ContextVar[bool] = ContextVar("ebbstore tool call", default=False)
 """An agent that runs as a tool inherits the run's models, but is a part of that tool's step."""
 
+REMOVED_TOOL = "Only its recorded calls are replayed."  # its description. No model is offered it
+_ENDS = "response.completed", "response.incomplete"
 # What a response may ask the run to do.
 _REQUESTS = (
     *("function_call", "mcp_approval_request", "custom_tool_call", "computer_call"),
@@ -31,18 +33,25 @@ class Responses:
     which of its items a replay keeps. With none, the replay goes on to the next number.
     """
 
-    def __init__(self, steps: Steps, guardrails: Guardrails, on_next: Callable[[], None]) -> None:
-        self._steps, self._guardrails, self._on_next = steps, guardrails, on_next
+    def __init__(self, turn: Turn, guardrails: Guardrails, session: TurnSession) -> None:
+        self._turn, self._guardrails, self._session = turn, guardrails, session
         self.count = 0
-        self.is_replay = False
         self.last: list[Item] | None = None  # None until the current response has ended
-        self._text: list[str] = []
+
+    async def recorded(self, number: int) -> Item | None:
+        """A response, with how the run went on from it."""
+        found = await self._turn.recorded(f"model:{number}")
+        if not (found and found.entries):
+            return found.result if found else None
+        about = meta_of(found.entries[0])[RESPONSE]
+        output = [unpack(meta_of(entry), entry.value) for entry in found.entries]
+        return {**about, "response": about["response"] | {"output": output}}
 
     async def next_recorded(self) -> tuple[int, Item | None]:
         """The number of the next response, and the usable part of its record if it has one."""
         number = self.count + 1
-        while saved := await self._steps.recorded(f"model:{number}"):
-            if (kept := await self._steps.recorded(f"usable:{number}")) is None:
+        while saved := await self.recorded(number):
+            if (kept := await self._turn.result(f"usable:{number}")) is None:
                 return number, saved
             if kept:
                 output = [saved["response"]["output"][index] for index in kept]
@@ -50,67 +59,87 @@ class Responses:
             number += 1
         return number, None
 
-    def said(self) -> list[Item]:
-        """The current response, as far as it has come."""
-        if self.last is None and (text := "".join(self._text)):
-            return [{"content": text, "role": "assistant"}]
-        return self.last or []
-
     async def discard(self, has_begun: Callable[[str], Awaitable[bool]]) -> None:
         """Have a retry ask the model again, in place of all but the work that has begun."""
-        if self.last is None or (await self.next_recorded())[1]:
+        name = f"usable:{self.count}"
+        if self.last is None or (await self.next_recorded())[1] or await self._turn.recorded(name):
             return  # a run has gone on from it, so it is the agent that has changed
         calls = [describe(item)["call_id"] for item in self.last if item["type"] in _REQUESTS]
         kept = _usable(self.last, {id for id in calls if id and await has_begun(id)})
         if not kept or len(kept) < len(self.last):
-            await self._steps.run(f"usable:{self.count}", lambda: kept)
+            dropped = [item for index, item in enumerate(self.last) if index not in kept]
+            await self._session.drop_response(dropped, step=name, result=kept)
 
     async def stream(
         self, model: Model, *args: Any, **options: Any
     ) -> AsyncIterator[TResponseStreamEvent]:
         """The request runs beside the input guardrails, but nothing comes of it until they pass."""
-        self.last, self._text = None, []
-        self._on_next()
+        self.last = None
+        self._session.next_response()
         number, saved = await self.next_recorded()
-        self.is_replay = saved is not None
+        step = self._turn.step(f"model:{number}", has_effect=False)
         if saved:
-            await self._guardrails.pass_input()
-            response = Response.model_construct(**saved["response"])
+            async with step:
+                await self._guardrails.pass_input()
+                response = Response.model_construct(**saved["response"])
+                await self._session.replay_response(items := _items_of(response))
+            self.count, self.last = number, items
             replay = ResponseCompletedEvent.model_construct(
                 type="response.completed", response=response, sequence_number=0
             )
-            self._accept(number, response)
             yield Model.with_turn_decision(replay, **saved["decision"])
             return
-        done = []
-        events = model.stream_response(*args, **options)
+        if self._turn.is_replay:
+            args, options = (
+                _offered(args),
+                dict(zip(options, _offered(options.values()), strict=True)),
+            )
+        done, events = [], model.stream_response(*args, **options)
         try:
-            async for event in events:
-                await self._guardrails.pass_input()
-                if event.type == "response.output_text.delta":
-                    self._text.append(event.delta)
-                elif event.type == "response.output_item.done":
-                    done.append(event.item)
-                elif (decision := _decision(event)) is not None:
-                    response = cast(Any, event).response
-                    response.output = response.output or done
-                    await self._record(number, response, decision)
+            async with step:
+                async for event in events:
+                    await self._guardrails.pass_input()
+                    if event.type == "response.output_item.done":
+                        done.append(event.item)
+                    elif event.type in _ENDS and (decision := _decision(event)) is not None:
+                        response = cast(Any, event).response
+                        response.output = response.output or done
+                        await self._record(number, response, decision)
+                        break
+                    yield event
+            if self.last is not None:
                 yield event
+                async for event in events:
+                    yield event
         finally:
             if close := getattr(events, "aclose", None):
                 await close()
 
     async def _record(self, number: int, response: Response, decision: Item) -> None:
-        kept = {"id", "output", "usage"}  # the rest repeats the request
+        kept = {"id", "usage"}  # the rest repeats the request
         data = response.model_dump(mode="json", include=kept, exclude_unset=True, warnings=False)
-        saved, is_held = {"response": data, "decision": decision}, self._guardrails.holds_text
-        await self._steps.run(f"model:{number}", lambda: held(saved) if is_held else saved)
-        self._accept(number, response)
+        items = _items_of(response)
+        if any(item.get("type") in _REQUESTS for item in items):
+            self._turn.answer.open()
+        saved = {"response": data | {"output": items}, "decision": decision}
+        await self._session.add_response(items, f"model:{number}", saved)
+        self.count, self.last = number, items
 
-    def _accept(self, number: int, response: Response) -> None:
-        made = ModelResponse([], Usage(), None)
-        made.output = response.output  # the constructor would refuse kinds that it does not know
-        self.count, self.last = number, cast(list[Item], made.to_input_items())
+
+def _offered(arguments: Iterable[Any]) -> tuple[Any, ...]:
+    """A request's arguments, without the tools that stand for removed ones."""
+    return tuple(
+        [t for t in each if getattr(t, "description", None) != REMOVED_TOOL]
+        if isinstance(each, list)
+        else each
+        for each in arguments
+    )
+
+
+def _items_of(response: Response) -> list[Item]:
+    made = ModelResponse([], Usage(), None)
+    made.output = response.output  # the constructor would refuse kinds that it does not know
+    return cast(list[Item], made.to_input_items())
 
 
 def _usable(items: list[Item], begun: set[str]) -> list[int]:
@@ -132,8 +161,7 @@ def _decision(event: TResponseStreamEvent) -> Item | None:
     """How the run goes on, if this event ends a response that the SDK accepts."""
     control = getattr(event, "_agents_control", None)
     reason = control and control.checkpoint_reason
-    ends = event.type == "response.completed" or (event.type == "response.incomplete" and reason)
-    if not ends or (control and control.rejected):
+    if not (event.type == "response.completed" or reason) or (control and control.rejected):
         return None
     return {"checkpoint_reason": reason, "end_turn": control and control.end_turn}
 

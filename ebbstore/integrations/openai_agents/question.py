@@ -1,73 +1,113 @@
-"""A submission's message and attachments, as the user's item."""
+"""A submission's message and attachments, as the user's item.
+
+The history has only a marker for it, which says where the model read it.
+"""
 
 import base64
-import json
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
+from typing import Any
 
-from ebbstore import AsyncStore, Entry, Meta, Ref, Submission, ValueExpired
-from ebbstore.integrations.entries import value_of
-from ebbstore.integrations.session_items import MARK, Item, Packed, pack
+from ebbstore import AsyncStore, Entry, Ref, Submission
+from ebbstore.integrations.core.session_items import MARK, Item, Packed
+from ebbstore.toolkit import History, questions
+from ebbstore.toolkit.questions import Part
 
 
 async def question(store: AsyncStore, submission: Submission) -> Item:
-    parts = [await _part(store, ref) for ref in (submission.message, *submission.attachments)]
-    if len(parts) == 1 and "text" in parts[0]:
-        return {"content": parts[0]["text"], "role": "user"}
-    return {"content": parts, "role": "user"}
+    return _item(await questions.parts_of(store, _refs(submission)))
 
 
-def bare(submission: Entry) -> Item:
-    """The question of one that has no attachments, and whose message is not bytes."""
-    return {"content": _as_text(submission.value), "role": "user"}
-
-
-def packed(submission: Submission, asked: Item, *, is_own: bool) -> Packed:
-    """The timeline shows the submission, so this entry refers to it and holds no attachment."""
+def marker(submission: Submission) -> Packed:
+    """A `bare` one is its submission's message alone."""
     is_bare = not submission.attachments and submission.message.kind != "bytes"
-    if is_bare and not is_own:
-        return Packed(False, "session", asked, pack(asked).meta)
-    # A follow-up goes by its content, since a fork gives it another id.
-    note: Meta = {"bare": is_bare} if is_own else {"follow_up": _digest(submission)}
-    return Packed(False, "session", "", {MARK: {"question": True, **note}})
+    return Packed(False, "session", "", {MARK: {"question": True, "bare": is_bare}}, submission.id)
 
 
-async def recall(store: AsyncStore, turn: str | None, note: Meta) -> Item:
-    """The question for which `packed` made this note. A fork leaves out a retracted submission."""
-    page = [await store.submissions.get(turn)] if turn else []
-    if page and "follow_up" not in note:
-        return await question(store, page[0])
-    while page:
-        page = await store.submissions.list(conversation=page[0].conversation, after=page[-1])
+def is_marker(entry: Entry) -> bool:
+    return entry.meta is not None and "question" in entry.meta.get(MARK, ())
+
+
+async def recall(history: History, markers: Sequence[Entry]) -> list[Item]:
+    """Their questions. One that is hidden, or that a fork has left out, reads as a notice."""
+    store, ids = history.store, {each.repeats or each.submission for each in markers}
+    shown = {e.id: e for e in history.timeline if e.id in ids} if ids and history.is_loaded else {}
+    if lacking := [id for id in ids if id and (id not in shown or shown[id].value is None)]:
+        shown |= {each.id: each for each in await store.conversations.fetch(history.name, lacking)}
+    imported: dict[str, list[Entry]] = {}
+    if any("imported_repeats" in (each.meta or {}) for each in markers):
+        await history.load()
+        imported = _imported(history.timeline)
+
+    async def parts(marker: Entry) -> list[Part]:
+        meta: Any = marker.meta
+        if entries := imported.get(meta[MARK].get("follow_up") or meta.get("imported_repeats")):
+            return await _imported_parts(store, entries)
+        source = shown.get(marker.repeats or marker.submission or "")
+        if source and "follow_up" in meta[MARK]:
+            return await _follow_up(history, source.id, meta[MARK]["follow_up"])
+        if not source or source.retracted:
+            return [questions.REMOVED]
+        if meta[MARK]["bare"]:
+            return [questions.as_text(source.value)]
+        return await questions.parts_of(store, _refs(await store.submissions.get(source.id)))
+
+    return [_item(await parts(each)) for each in markers]
+
+
+async def _follow_up(history: History, host: str, digest: str) -> list[Part]:
+    """Format 2 named one by its content."""
+    store = history.store
+    page = [await store.submissions.get(host)]
+    while page := await store.submissions.list(conversation=history.name, after=page[-1]):
         for later in page:
-            if _digest(later) == note["follow_up"]:
-                return await question(store, later)
-    return {"content": "[This message was removed.]", "role": "user"}
+            if _digest(_refs(later)) == digest:
+                (entry,) = await store.conversations.fetch(history.name, [later.id])
+                if not entry.retracted:
+                    return await questions.parts_of(store, _refs(later))
+    return [questions.REMOVED]
 
 
-def _digest(submission: Submission) -> str:
-    refs = submission.message, *submission.attachments
+def _imported(timeline: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """The messages that an import made of each submission, by its old id and by its digest."""
+    found: dict[str, list[Entry]] = {}
+    last: list[Entry] = []
+    for entry in timeline:
+        meta = entry.meta or {}
+        if meta.get("imported_from") == "attachment":
+            last.append(entry)
+        elif meta.get("imported_from") == "submission":
+            last = found[meta.get("imported_id", entry.id)] = [entry]
+    return found | {_digest(e.ref for e in each if e.ref): each for each in found.values()}
+
+
+async def _imported_parts(store: AsyncStore, entries: list[Entry]) -> list[Part]:
+    parts: list[Part] = []
+    for entry in entries:
+        assert entry.ref
+        gone = [questions.expired(entry.ref)]
+        parts += gone if entry.expired else await questions.parts_of(store, [entry.ref])
+    return parts
+
+
+def _refs(submission: Submission) -> tuple[Ref, ...]:
+    return submission.message, *submission.attachments
+
+
+def _digest(refs: Iterable[Ref]) -> str:
     return sha256(ascii([(r.sha256, r.media_type, r.name) for r in refs]).encode()).hexdigest()
 
 
-def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _item(parts: list[Part]) -> Item:
+    is_text = len(parts) == 1 and isinstance(parts[0], str)
+    return {"content": parts[0] if is_text else list(map(_block, parts)), "role": "user"}
 
 
-async def _part(store: AsyncStore, ref: Ref) -> Item:
-    name = ref.name or "attachment"
-    try:
-        value = await value_of(store, ref)
-    except ValueExpired:
-        return _text(f"[The file {name!r} has expired.]")
-    if not isinstance(value, bytes):
-        return _text(_as_text(value))
-    if ref.media_type.startswith(("text/", "application/json")):
-        return _text(f"[The file {name!r}:]\n{value.decode(errors='replace')}")
-    url = f"data:{ref.media_type};base64,{base64.b64encode(value).decode()}"
-    if ref.media_type.startswith("image/"):
+def _block(part: Part) -> Item:
+    if isinstance(part, str):
+        return {"type": "input_text", "text": part}
+    assert isinstance(part.data, bytes)
+    url = f"data:{part.media_type};base64,{base64.b64encode(part.data).decode()}"
+    if part.media_type.startswith("image/"):
         return {"type": "input_image", "image_url": url, "detail": "auto"}
-    return {"type": "input_file", "filename": name, "file_data": url}
-
-
-def _text(text: str) -> Item:
-    return {"type": "input_text", "text": text}
+    return {"type": "input_file", "filename": part.name, "file_data": url}

@@ -9,7 +9,7 @@ from agents import FunctionTool, function_tool
 from agents.tool_context import ToolContext
 
 from ebbstore import AsyncStore, InvalidInput, NotFound, Ref, ValueExpired
-from ebbstore.integrations.session_items import MARK
+from ebbstore.integrations.core.session_items import MARK
 from ebbstore.toolkit import check_name, wrong_type
 
 _PAGE = 16 * 1024

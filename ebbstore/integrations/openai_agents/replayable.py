@@ -12,6 +12,7 @@ from ebbstore import InvalidInput
 from ebbstore.integrations.openai_agents.approvals import Approvals
 from ebbstore.integrations.openai_agents.guardrails import Guardrails
 from ebbstore.integrations.openai_agents.model_steps import (
+    REMOVED_TOOL,
     RecordedModel,
     RecordedProvider,
     Responses,
@@ -37,7 +38,9 @@ class Replayable:
         approvals: Approvals,
         guardrails: Guardrails,
         readers: list[FunctionTool],
+        is_replay: bool,
     ) -> None:
+        self._is_replay = is_replay
         self._approvals, self._guardrails = approvals, guardrails
         self._responses, self._tools, self._readers = responses, tools, readers
         self._copies: dict[int, tuple[Agent[Any], Agent[Any]]] = {}  # holds both, so ids stay
@@ -60,7 +63,15 @@ class Replayable:
         async def get_mcp_tools(run_context: RunContextWrapper[Any]) -> list[Tool]:
             return [self._tool(tool) for tool in await original.get_mcp_tools(run_context)]
 
+        async def get_all_tools(run_context: RunContextWrapper[Any]) -> list[Tool]:
+            """A deploy may have removed or disabled a tool whose call has ended."""
+            tools = await type(agent).get_all_tools(agent, run_context)
+            gone = await self._tools.finished_tools() - {tool.name for tool in tools}
+            return tools + [self._tool(_removed(name)) for name in sorted(gone)]
+
         vars(agent)["get_mcp_tools"] = get_mcp_tools
+        if self._is_replay:
+            vars(agent)["get_all_tools"] = get_all_tools
         agent.model = self._model(original.model)
         agent.tools = [self._tool(tool) for tool in (*original.tools, *self._readers_for(original))]
         agent.handoffs = [
@@ -100,6 +111,13 @@ class Replayable:
         if isinstance(tool, _HOSTED) or (isinstance(tool, agents.ShellTool) and not tool.executor):
             return tool
         raise _not_replayable(f"The {type(tool).__name__} {tool.name!r}")
+
+
+def _removed(name: str) -> FunctionTool:
+    async def invoke(*_: object) -> None:
+        raise agents.ModelBehaviorError(f"Tool {name} not found in the agent.")
+
+    return FunctionTool(name, REMOVED_TOOL, {}, invoke, strict_json_schema=False)
 
 
 def _not_replayable(what: str) -> InvalidInput:

@@ -9,9 +9,16 @@ result, and a placeholder stands in for a required one.
 import re
 from typing import Any
 
-from ebbstore import Meta, Ref
-from ebbstore.integrations.session_items import MARK, Item, with_result
-from ebbstore.integrations.tool_results import expired_text
+from ebbstore import Entry, Meta, Ref
+from ebbstore.integrations.core.session_items import (
+    MARK,
+    Item,
+    is_text,
+    medium,
+    unpack,
+    with_result,
+)
+from ebbstore.integrations.core.tool_results import expired_text
 from ebbstore.toolkit import MAX_META, json_size
 
 READERS = ("read_output", "search_output")
@@ -29,6 +36,38 @@ _EXPIRED_IMAGE = (
 )
 
 
+class Form:
+    """How entries read under one `preview_over`."""
+
+    def __init__(self, over: int | None) -> None:
+        self._over = over
+
+    def needs_value(self, entry: Entry) -> bool:
+        meta, ref = entry.meta, entry.ref
+        if not (meta and ref and MARK in meta):
+            return False
+        return not self.is_large(entry) or (ref.kind == "json" and _takes_parts(meta[MARK]))
+
+    def is_large(self, entry: Entry) -> bool:
+        """A page of a large result is never cut again, and an image cannot be."""
+        assert entry.meta and entry.ref
+        if self._over is None or entry.ref.size <= self._over or not entry.ref.truncated:
+            return False
+        kind = entry.meta[MARK].get("fields", {}).get("type")
+        return not (kind is None or kind in _MEDIA or entry.tool in READERS)
+
+    def item(self, entry: Entry) -> Item:
+        meta, ref, value = entry.meta, entry.ref, entry.value
+        assert meta and ref
+        if entry.expired:
+            return _expired(meta, ref)
+        whole = None if value is None else unpack(meta, value)
+        if self._over is not None and self.is_large(entry):
+            return _previewed(meta, ref, entry.id, self._over, whole)
+        assert whole is not None
+        return whole
+
+
 def with_outline(meta: Meta, result: object) -> Meta:
     """The captions share the room that is left in meta."""
     if not _has_media(meta, result):
@@ -41,7 +80,7 @@ def with_outline(meta: Meta, result: object) -> Meta:
     return meta
 
 
-def expired(meta: Meta, ref: Ref) -> Item:
+def _expired(meta: Meta, ref: Ref) -> Item:
     note = meta[MARK]
     notice = f"This tool output of {ref.size} bytes has expired."
     if _OUTLINE in meta:
@@ -52,19 +91,7 @@ def expired(meta: Meta, ref: Ref) -> Item:
     return _shaped(note, expired_text(ref.size, preview), ref)
 
 
-def is_large(tool: str, meta: Meta, ref: Ref, over: int | None) -> bool:
-    """A page of a large result is never cut again, and an image cannot be."""
-    kind = meta[MARK].get("fields", {}).get("type")
-    if over is None or kind is None or kind in _MEDIA or tool in READERS:
-        return False
-    return ref.truncated and ref.size > over
-
-
-def may_have_media(meta: Meta, ref: Ref) -> bool:
-    return ref.kind == "json" and _takes_parts(meta[MARK])
-
-
-def previewed(meta: Meta, ref: Ref, handle: str, over: int, whole: Item | None) -> Item:
+def _previewed(meta: Meta, ref: Ref, handle: str, over: int, whole: Item | None) -> Item:
     """`whole` is needed if it may have images or files, since the model must still get those."""
     note = meta[MARK]
     notice = (
@@ -73,23 +100,11 @@ def previewed(meta: Meta, ref: Ref, handle: str, over: int, whole: Item | None) 
     )
     if whole is None or not _has_media(meta, parts := whole["output"]):
         return _shaped(note, notice + ref.preview, ref)
-    text = "\n".join(part["text"] for part in parts if _is_text(part))
+    text = "\n".join(part["text"] for part in parts if is_text(part))
     if json_size(text) <= max(over, 2 * _EDGE):
         return whole
     short = _text(f"{notice}{text[:_EDGE]}\n[...]\n{text[-_EDGE:]}")
-    return {**whole, "output": [short, *(part for part in parts if not _is_text(part))]}
-
-
-def glimpse(result: object) -> str | None:
-    """For a client: the start and end of a result's text, with no image or file."""
-    if isinstance(result, list):
-        result = "\n".join(p["text"] if _is_text(p) else f"[{_medium(p)}]" for p in result)
-    if not isinstance(result, str):
-        return None
-    if len(result) <= 2 * _EDGE:
-        return result
-    left_out = f"[... {len(result) - 2 * _EDGE} characters left out ...]"
-    return f"{result[:_EDGE]}\n{left_out}\n{result[-_EDGE:]}"
+    return {**whole, "output": [short, *(part for part in parts if not is_text(part))]}
 
 
 def _shaped(note: Meta, text: str, ref: Ref) -> Item:
@@ -113,11 +128,7 @@ def _takes_parts(note: Meta) -> bool:
 
 
 def _has_media(meta: Meta, result: object) -> bool:
-    return isinstance(result, list) and _takes_parts(meta[MARK]) and not all(map(_is_text, result))
-
-
-def _is_text(part: object) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+    return isinstance(result, list) and _takes_parts(meta[MARK]) and not all(map(is_text, result))
 
 
 def _text(text: str) -> Item:
@@ -125,14 +136,10 @@ def _text(text: str) -> Item:
 
 
 def _outline(part: Any, length: int) -> str:
-    if _is_text(part):
+    if is_text(part):
         text: str = part["text"]
         return text if len(text) <= length else f"{text[:length]} [the rest has expired]"
-    return f"[{_medium(part)}, expired]"
-
-
-def _medium(part: object) -> str:
-    return "An image" if isinstance(part, dict) and part.get("type") == "input_image" else "A file"
+    return f"[{medium(part)}, expired]"
 
 
 def _unless_encoded(run: re.Match[str]) -> str:

@@ -4,9 +4,9 @@ import json
 from hashlib import sha256
 
 from ebbstore import AsyncStore, Conflict, Meta
-from ebbstore.integrations import session_items
-from ebbstore.integrations.entries import all_entries, newest_first
-from ebbstore.integrations.openai_agents.history import item_entry
+from ebbstore.integrations.core import session_items
+from ebbstore.integrations.openai_agents.question import is_marker
+from ebbstore.toolkit.entries import all_entries, newest_first
 
 _RESUMED = "openai_resumed"
 
@@ -43,12 +43,12 @@ async def require_current(store: AsyncStore, conversation: str, calls: set[str])
     """The calls must still be in the history, if they ever were, with no user's message after."""
     is_overtaken = False
     async for entry in newest_first(store, conversation):
-        if item := item_entry(entry):
-            if (made := session_items.call_in(item.meta)) and made.id in calls:
+        if entry.meta and session_items.MARK in entry.meta:
+            if (made := session_items.call_in(entry.meta)) and made.id in calls:
                 if is_overtaken:
                     raise _out_of_date("later messages have overtaken its calls")
                 return
-            is_overtaken = is_overtaken or item.name == "user" or item.is_question
+            is_overtaken = is_overtaken or entry.role == "user" or is_marker(entry)
     async for entry in all_entries(store, conversation):
         if (made := session_items.call_in(entry.meta or {})) and made.id in calls:
             raise _out_of_date("its calls have been removed from the history")

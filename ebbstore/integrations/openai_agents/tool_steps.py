@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
@@ -27,19 +26,14 @@ from agents.run_internal.items import function_tool_error_output
 from agents.tool_context import ToolContext
 
 from ebbstore import InvalidInput, StepInDoubt
-from ebbstore.integrations.openai_agents.guardrails import Guardrails
+from ebbstore.integrations.core.session_items import Item, call_made
 from ebbstore.integrations.openai_agents.model_steps import Responses, in_tool
-from ebbstore.integrations.openai_agents.steps import Steps, call_name
-from ebbstore.integrations.openai_agents.turn_session import WITHHELD_RESULT, TurnSession
-from ebbstore.integrations.session_items import Item
-from ebbstore.integrations.withheld import held
+from ebbstore.integrations.openai_agents.stand_ins import WITHHELD_RESULT
+from ebbstore.integrations.openai_agents.turn_session import TurnSession
 from ebbstore.toolkit import wrong_type
+from ebbstore.toolkit.turn import IN_DOUBT, Turn, call_name
 
 _ONCE = "_ebbstore_once"
-_IN_DOUBT = (
-    "This call was interrupted, and may or may not have taken effect. It was not run again. "
-    "Do not repeat it before you have checked, or have asked the user."
-)
 _SMALL = 4096
 
 
@@ -70,16 +64,8 @@ def _is_once(tool: FunctionTool) -> bool:
 
 
 class ToolSteps:
-    def __init__(
-        self,
-        steps: Steps,
-        session: TurnSession,
-        responses: Responses,
-        guardrails: Guardrails,
-        on_failure: Callable[[str], None],
-    ) -> None:
-        self._steps, self._session, self._responses = steps, session, responses
-        self._guardrails, self._on_failure = guardrails, on_failure
+    def __init__(self, turn: Turn, session: TurnSession, responses: Responses) -> None:
+        self._turn, self._session, self._responses = turn, session, responses
         self._begun: set[str] = set()  # the steps that this attempt has started
         self._recording: set[asyncio.Task[Any]] = set()
 
@@ -98,9 +84,22 @@ class ToolSteps:
         if (name := self._name(call_id)) in self._begun:
             return True
         try:
-            return self._responses.is_replay and await self._steps.recorded(name) is not None
+            return await self._turn.recorded(name) is not None
         except StepInDoubt:
             return True
+
+    async def finished_tools(self) -> set[str]:
+        """The names of the tools whose calls a replay of the next or this response has ended."""
+        names = set()
+        number, saved = await self._responses.next_recorded()
+        following = saved["response"]["output"] if saved else []
+        for at, items in (self._responses.count, self._responses.last or []), (number, following):
+            for made in filter(None, map(call_made, items)):
+                with suppress(StepInDoubt):
+                    if not await self._turn.recorded(call_name("tool", at, made.id)):
+                        continue
+                names.add(made.tool)
+        return names
 
     async def settle(self) -> None:
         """The SDK does not wait for the calls that it cancels, and these have had their effect."""
@@ -108,51 +107,50 @@ class ToolSteps:
             await asyncio.wait(self._recording)
 
     async def call(self, tool: FunctionTool, context: ToolContext[Any], arguments: str) -> Any:
-        live: list[tuple[Any, Any]] = []  # the result, and its record
         name, once = self._name(context.tool_call_id), _is_once(tool)
-        response = self._responses.said()
-
-        async def invoke() -> Any:
-            self._begun.add(name)
-            if once:  # beforehand, since after a crash and an abort no handler is left to say it
-                await self._session.add_notice(response, _item(tool, context, _IN_DOUBT, True))
-            live.append(await _invoke(tool, context, arguments))
-            self._recording.add(cast(asyncio.Task[Any], asyncio.current_task()))
-            is_held = self._guardrails.holds_results or tool.tool_output_guardrails
-            return held(live[0][1]) if is_held else live[0][1]
-
+        live = None  # the result, and its record
         try:
-            saved = await self._steps.run(name, invoke, once=once)
+            async with self._turn.step(name, once=once):
+                if found := await self._turn.recorded(name):
+                    saved = found.entries[0].value if found.entries else found.result
+                else:
+                    self._begun.add(name)
+                    if (
+                        once
+                    ):  # beforehand, since after a crash and an abort nobody is left to say it
+                        doubt = _item(tool, context, IN_DOUBT, True)
+                        await self._session.add_notice(doubt, starts=name)
+                    _, saved = live = await _invoke(tool, context, arguments)
+                    self._recording.add(cast(asyncio.Task[Any], asyncio.current_task()))
+                    await self._show(tool, context, saved, step=name, result=saved)
         except StepInDoubt:
-            saved = {"error": _IN_DOUBT}
+            saved = {"error": IN_DOUBT}
         except ModelBehaviorError:
             if not once:  # its arguments are at fault, so a retry must not make it again
                 self._begun.discard(name)
             raise
-        except asyncio.CancelledError:
-            if live:
-                await self._show(tool, context, response, live[0][1])
-            raise
-        await self._show(tool, context, response, saved)
+        if not live:
+            await self._show(tool, context, saved)
         if isinstance(saved, dict) and "error" in saved:
             setattr(context, sdk._DEFAULT_FAILURE_HANDLED_ATTR, True)
-            self._on_failure(context.tool_call_id)
+            self._turn.answer.failed.add(context.tool_call_id)
         # A guardrail must judge the same thing each time.
-        return live[0][0] if live and not tool.tool_output_guardrails else _result(saved)
+        return live[0] if live and not tool.tool_output_guardrails else _result(saved)
 
     def _name(self, call_id: str, kind: str = "tool") -> str:
         return call_name(kind, self._responses.count, call_id)
 
     async def _show(
-        self, tool: FunctionTool, context: ToolContext[Any], response: list[Item], saved: Any
+        self, tool: FunctionTool, context: ToolContext[Any], saved: Any, **record: Any
     ) -> None:
         """No result enters the history before its guardrails have passed it."""
         if tool.tool_output_guardrails:
-            await self._session.add_notice(response, _item(tool, context, WITHHELD_RESULT, True))
+            record |= {"withheld": True} if record else {}
+            await self._session.add_notice(_item(tool, context, WITHHELD_RESULT, True), **record)
         else:
             is_error = isinstance(saved, dict) and "error" in saved
             item = _item(tool, context, _result(saved), is_error)
-            await self._session.add_ahead(response, item, is_error)
+            await self._session.add_result(item, is_error, **record)
 
     def _input_guardrail(self, guardrail: ToolInputGuardrail[Any]) -> ToolInputGuardrail[Any]:
         """A copy that judges no finished call. Its refusal is recorded as the call's result."""
@@ -163,8 +161,8 @@ class ToolSteps:
             verdict = await guardrail.run(data)
             if (behavior := verdict.behavior)["type"] == "reject_content":
                 self._begun.add(name := self._name(id))
-                await self._steps.run(name, lambda: {"error": behavior["message"]})
-                self._on_failure(id)
+                await self._turn.note(name, {"error": behavior["message"]})
+                self._turn.answer.failed.add(id)
             return verdict
 
         return replace(guardrail, guardrail_function=check, name=guardrail.get_name())
@@ -176,11 +174,11 @@ class ToolSteps:
 
         async def check(data: ToolOutputGuardrailData) -> ToolGuardrailFunctionOutput:
             name = self._name(data.context.tool_call_id, f"verdict-{index}")
-            if behavior := await self._steps.recorded(name):
+            if behavior := await self._turn.result(name):
                 return ToolGuardrailFunctionOutput(None, behavior)
             verdict = await guardrail.run(data)
             if verdict.behavior["type"] != "raise_exception":
-                await self._steps.run(name, lambda: verdict.behavior)
+                await self._turn.note(name, verdict.behavior)
             return verdict
 
         return replace(guardrail, guardrail_function=check, name=guardrail.get_name())

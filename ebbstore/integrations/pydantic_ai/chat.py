@@ -14,10 +14,8 @@ from pydantic_ai.conversation_store import (
 from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 from ebbstore import Meta, NotFound, ValueExpired
-from ebbstore.integrations.entries import MarkedEntry
-from ebbstore.integrations.journal import EntrySpec, RunState
-from ebbstore.integrations.pydantic_ai.tool_content import is_from_tool
-from ebbstore.integrations.tool_results import (
+from ebbstore.integrations.core.journal import EntrySpec, MarkedEntry, RunState
+from ebbstore.integrations.core.tool_results import (
     MessageJournal,
     Place,
     SplitMessage,
@@ -25,6 +23,7 @@ from ebbstore.integrations.tool_results import (
     read_ahead,
     split,
 )
+from ebbstore.integrations.pydantic_ai.tool_content import is_from_tool
 
 _RECORD = TypeAdapter(ConversationRecord)
 _TOOL_CONTENT = "pydantic_ai.capability_content"  # of a tool that may not speak as the user
@@ -104,14 +103,24 @@ def record_of(id: str, stored: Meta) -> ConversationRecord:
     return _RECORD.validate_json(json.dumps({**stored, "conversation_id": id}))
 
 
-def specs_of(entries: Sequence[ConversationEntry]) -> list[EntrySpec]:
+def specs_of(entries: Sequence[ConversationEntry], is_in_a_turn: bool) -> list[EntrySpec]:
     runs, specs = {entry.id: entry.message.run_id for entry in entries}, []
     for entry in entries:
         message: Any = ModelMessagesTypeAdapter.dump_python([entry.message], mode="json")[0]
-        results = _results(message, runs.get(entry.parent_id or ""), entry.message.parts)
+        results = [*_results(message, runs.get(entry.parent_id or ""), entry.message.parts)]
+        if is_in_a_turn:
+            results += _words(message, entry.message.parts, {each.path[1] for each in results})
         note = {"id": entry.id, "parent": entry.parent_id}
         specs += split(message["kind"], message, note, results)
     return specs
+
+
+def _words(message: Meta, objects: Sequence[object], taken: set[object]) -> Iterator[Place]:
+    """Where it has the user's prompt or the model's text."""
+    for index, part in enumerate(message["parts"]):
+        repeats = {"user-prompt": "question", "text": "answer"}.get(part["part_kind"])
+        if repeats and index not in taken and not is_from_tool(objects[index]):
+            yield Place(["parts", index, "content"], None, repeats=repeats)
 
 
 def _results(message: Meta, parent_run: str | None, objects: Sequence[object]) -> Iterator[Place]:

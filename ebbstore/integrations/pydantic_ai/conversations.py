@@ -1,13 +1,13 @@
 """Pydantic AI's ConversationStore interface."""
 
 import uuid
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import TypeVar
 
+from cachetools import LRUCache
 from pydantic_ai.conversation_store import (
     ConversationConflict,
     ConversationDetails,
@@ -18,11 +18,11 @@ from pydantic_ai.conversation_store import (
 from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 from ebbstore import AsyncStore, NotFound
-from ebbstore.integrations.entries import PAGE
-from ebbstore.integrations.journal import EntrySpec, Journals
+from ebbstore.integrations.core.journal import EntrySpec, Journals
+from ebbstore.integrations.core.tool_results import load_all
 from ebbstore.integrations.pydantic_ai.chat import Chat, record_of, specs_of
-from ebbstore.integrations.tool_results import load_all
 from ebbstore.toolkit import Bridge, check_count, check_thread_id
+from ebbstore.toolkit.entries import PAGE
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class EbbConversationStore(ConversationStore):
     def __init__(self, store: AsyncStore, *, keep: timedelta | None = None) -> None:
         self._store, self._journals = store, Journals(Chat, Bridge(store), keep)
         # Pydantic AI asks for an entry by its id alone, just after reading what points at it.
-        self._hints = OrderedDict[str, str]()
+        self._hints = LRUCache[str, str](_HINTS)
 
     async def conversation(self, conversation_id: str) -> str:
         """The ebbstore conversation that holds it now."""
@@ -94,7 +94,6 @@ class EbbConversationStore(ConversationStore):
         expected_revision: str | None,
     ) -> None:
         id = _id(record.conversation_id)
-        new = specs_of(new_entries)
         needed = {record.head_id, *record.branches, *[entry.parent_id for entry in new_entries]}
         needed -= {entry.id for entry in new_entries}
         copies: dict[str, list[EntrySpec]] = {}
@@ -111,7 +110,7 @@ class EbbConversationStore(ConversationStore):
             updated = replace(record, title=kept.title, metadata=kept.metadata)
             if source:
                 await journal.descend_from(source)
-            await journal.save(updated, [*copied, *new])
+            await journal.save(updated, [*copied, *specs_of(new_entries, journal.is_in_a_turn)])
             return None
 
         while missing := await self._journals.use(id, write):  # once for each needed entry
@@ -189,11 +188,7 @@ class EbbConversationStore(ConversationStore):
         return await self._find(head_id, read)
 
     def _hint(self, conversation_id: str, *entry_ids: str | None) -> None:
-        for entry_id in filter(None, entry_ids):
-            self._hints.pop(entry_id, None)
-            self._hints[entry_id] = conversation_id
-        while len(self._hints) > _HINTS:
-            self._hints.popitem(last=False)
+        self._hints.update(dict.fromkeys(filter(None, entry_ids), conversation_id))
 
     async def _find(
         self,

@@ -3,8 +3,7 @@
 from contextlib import suppress
 from datetime import timedelta
 
-from ebbstore import AsyncStore, NotFound, Value, ValueExpired
-from ebbstore.integrations.entries import marked_newest_first
+from ebbstore import AsyncStore, NewEntry, NotFound, Value, ValueExpired
 from ebbstore.integrations.pydantic_ai.chat import Chat
 from ebbstore.toolkit import (
     Bridge,
@@ -13,6 +12,7 @@ from ebbstore.toolkit import (
     check_thread_id,
     wrong_type,
 )
+from ebbstore.toolkit.entries import newest_first
 
 
 class EbbOverflowStore:
@@ -34,17 +34,16 @@ class EbbOverflowStore:
             value = data.decode()  # text has a preview
         store = self._bridge.store
         name = await store.conversations.of_thread(self._id)
-        await self._bridge.outside_batch(
-            store.outputs.record(name, value, tool="overflow", meta=meta, keep=self._keep)
-        )
+        spilled = NewEntry(value, tool="overflow", meta=meta, keep=self._keep)
+        await store.conversations.append(name, [spilled])
         return key
 
     async def read(self, handle: str) -> bytes:
         """Raises FileNotFoundError if the output is unknown to this conversation, or is gone."""
         store, mark = self._bridge.store, Chat.MARK
         name = await store.conversations.of_thread(self._id)
-        async for item in marked_newest_first(store, name, mark):
-            if item.note == {"handle": handle}:
+        async for item in newest_first(store, name):
+            if item.ref and (item.meta or {}).get(mark) == {"handle": handle}:
                 try:
                     async with store.values.open(item.ref) as file:
                         return await file.read()

@@ -1,15 +1,22 @@
-"""What `run_turn` streamed, rebuilt from the turn's entries once the chunks have expired."""
+"""What `run_turn` streamed in format 2, whose streams kept no parts, rebuilt from its entries."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from ebbstore import Entry
-from ebbstore.integrations.openai_agents.results import glimpse
-from ebbstore.integrations.session_items import MARK, STANDS_FOR, unpack
+from ebbstore.integrations.core.session_items import (
+    MARK,
+    STANDS_FOR,
+    describe,
+    result_text,
+    text_of,
+    unpack,
+)
+from ebbstore.toolkit import ANSWERED, ASKED
+from ebbstore.toolkit.answer import glimpse
 
 TypedChunk: TypeAlias = tuple[str, Any]  # a chunk's type and data
 
-ASKED, ANSWERED = "approval_request", "approval"
 _LOADED = 2**18  # a larger result in JSON is mostly images
 
 
@@ -38,9 +45,9 @@ class PartRebuilder:
 
 
 def is_from_run_turn(entries: Sequence[Entry]) -> bool:
-    """Whether `run_turn` wrote them. Another handler may not have meant its calls to be seen."""
-    notes = (entry.meta[MARK] for entry in entries if entry.meta and MARK in entry.meta)
-    return "question" in next(notes, {})
+    """Whether that `run_turn` began them. Another handler may not have meant its calls to show."""
+    first = next((entry for entry in entries if entry.meta and MARK in entry.meta), None)
+    return bool(first and first.meta and "question" in first.meta[MARK] and not first.repeats)
 
 
 def needs(entry: Entry) -> bool:
@@ -71,7 +78,8 @@ def _chunks(entries: Sequence[Entry]) -> Iterator[TypedChunk]:
             elif kind.endswith("_output") and (id := call["call_id"]) in tools:
                 field = "error" if meta.get("is_error") or id in refused else "output"
                 refused.discard(id)
-                output = item["output"] if entry.value is None else glimpse(item.get("output"))
+                given = result_text(item.get("output"))
+                output = given if entry.value is None else glimpse(given)
                 yield "tool_result", {"call_id": id, "tool": tools[id], field: output}
 
 
@@ -81,30 +89,3 @@ def _item(entry: Entry) -> dict[str, Any]:
         return unpack(entry.meta, entry.value)
     preview = entry.ref.preview if entry.ref.kind == "text" else None
     return {**entry.meta[MARK].get("fields", {}), "output": preview}
-
-
-def fields_of(item: Any) -> dict[str, Any]:
-    """Items are dicts or the SDK's models."""
-    return item if isinstance(item, dict) else vars(item)
-
-
-def describe(call: Any) -> dict[str, Any]:
-    """A call as clients get it."""
-    fields = fields_of(call)
-    return {
-        "call_id": fields.get("call_id") or fields.get("id"),
-        "tool": fields.get("name") or fields.get("type"),
-        "arguments": fields.get("arguments"),
-    }
-
-
-def text_of(item: Any) -> str:
-    """Of a message, or of reasoning, for which its summary stands if it has one."""
-
-    def joined(parts: Any) -> str:
-        if isinstance(parts, str):
-            return parts
-        return "".join(p.get("text") or p.get("refusal") or "" for p in map(fields_of, parts or ()))
-
-    fields = fields_of(item)
-    return joined(fields.get("summary")) or joined(fields.get("content"))

@@ -1,39 +1,20 @@
-"""Pages through timelines, and picks out an adapter's entries: those whose meta has its mark."""
+"""Pages through timelines."""
 
-import json
 import sys
 from collections.abc import AsyncIterator
-from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
-from ebbstore import AsyncStore, Entry, Meta, Ref
+from ebbstore import AsyncStore, Entry, Ref
+from ebbstore.domain.text import from_json
 
 PAGE = 500
-
-
-class MarkedEntry(NamedTuple):
-    """`name` is the entry's role or its tool, and `note` is what its meta has under the mark."""
-
-    id: str
-    name: str
-    ref: Ref
-    at: datetime
-    note: Meta
-
-
-def marked_entry(entry: Entry, mark: str) -> MarkedEntry | None:
-    if entry.ref and entry.meta and mark in entry.meta:
-        return MarkedEntry(
-            entry.id, entry.tool or entry.role or "", entry.ref, entry.at, entry.meta[mark]
-        )
-    return None
 
 
 async def value_of(store: AsyncStore, ref: Ref) -> Any:
     """A new object each time. A small one costs no read."""
     if ref.truncated or ref.kind == "bytes":
         return await store.values.read(ref)
-    return ref.preview if ref.kind == "text" else json.loads(ref.preview)
+    return ref.preview if ref.kind == "text" else from_json(ref.preview)
 
 
 def no_sidecars(entry: Entry) -> bool:
@@ -69,11 +50,3 @@ async def all_entries(store: AsyncStore, name: str, after: int = 0) -> AsyncIter
         for entry in page:
             yield entry
         after = page[-1].position
-
-
-async def marked_newest_first(
-    store: AsyncStore, name: str, mark: str
-) -> AsyncIterator[MarkedEntry]:
-    async for entry in newest_first(store, name):
-        if item := marked_entry(entry, mark):
-            yield item

@@ -11,9 +11,9 @@ from operator import getitem
 from typing import Any, NamedTuple
 
 from ebbstore import Meta, ValueExpired
-from ebbstore.integrations.entries import MarkedEntry
-from ebbstore.integrations.journal import EntrySpec, Journal
+from ebbstore.integrations.core.journal import EntrySpec, Journal, MarkedEntry
 from ebbstore.toolkit import clean_name, json_size
+from ebbstore.toolkit.questions import REMOVED
 
 Path = Sequence[str | int]
 
@@ -21,11 +21,12 @@ BULK = 4096  # bytes. A smaller value stays in its event, and so could not expir
 
 
 class Place(NamedTuple):
-    """Where a message has a part of a tool's result."""
+    """Where a message has a part of a tool's result, or else words that it `repeats`."""
 
     path: Path
     tool: object
     needs_dict: bool = False  # otherwise text must be valid there
+    repeats: str | None = None
 
 
 def expired_text(size: int, preview: str) -> str:
@@ -47,15 +48,20 @@ def is_bulk(value: object) -> bool:
 
 
 def split(role: object, message: Any, note: Meta, results: Iterable[Place]) -> list[EntrySpec]:
-    """The message without its results, and then each of those as an output."""
+    """The message without its results or words, and then each of those as an entry of its own.
+
+    The message keeps a notice in their place, which is what a model reads once one is retracted.
+    """
     # The tag keeps the outputs of a retracted message from joining the message before it.
     message, outputs, tag = deepcopy(message), [], secrets.token_urlsafe(3)
-    for path, tool, needs_dict in results:
+    for path, tool, needs_dict, repeats in results:
         holder = reduce(getitem, path[:-1], message)
         if isinstance(result := holder.get(path[-1]), str | list | dict):
-            holder[path[-1]] = ""
+            holder[path[-1]] = stand_in(REMOVED, needs_dict)
             place = {"path": path, "of": tag} | ({"dict": True} if needs_dict else {})
-            outputs.append(EntrySpec(clean_name(tool, "tool"), result, place, True))
+            place |= {"said": True} if repeats else {}
+            name = "session" if repeats else clean_name(tool, "tool")
+            outputs.append(EntrySpec(name, result, place, not repeats, None, repeats))
     if outputs:
         note = {**note, "tag": tag}
     return [EntrySpec(clean_name(role, "message"), message, note), *outputs]
@@ -81,10 +87,9 @@ class SplitMessage:
         """For another conversation. The results keep their deadlines."""
         specs = [EntrySpec(self.item.name, await journal.read(self.item), self.item.note)]
         for output in self.outputs:
-            result = await _result(journal, output)
-            specs.append(
-                EntrySpec(output.name, result, output.note, True, deadlines.get(output.id))
-            )
+            result, until = await _result(journal, output), deadlines.get(output.id)
+            is_output = "said" not in output.note
+            specs.append(EntrySpec(output.name, result, output.note, is_output, until))
         return specs
 
 

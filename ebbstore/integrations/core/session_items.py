@@ -1,4 +1,7 @@
-"""How an OpenAI Agents SDK item becomes one timeline entry, and how it comes back."""
+"""How an OpenAI Agents SDK item becomes one timeline entry, and how it comes back.
+
+The importer of sessions and the reader of format 2 need this too, so it needs no SDK.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ Item: TypeAlias = dict[str, Any]
 
 # An entry is an item of the history if its meta has this key.
 MARK = "openai_item"
-# In the meta of a stand-in: the id of the retracted entry that an output guardrail has yet to pass.
+# In the meta of a stand-in: the digest of the item that an output guardrail has yet to pass.
 STANDS_FOR = "openai_stands_for"
 
 # The items that are tool results, and the field that holds the result.
@@ -32,6 +35,7 @@ _RESULT_FIELD = {
     "video_metadata_call_output": "output",
     "clock_call_output": "output",
 }
+_REPEATS = {"user": "question", "assistant": "answer"}
 # Leaves room in meta for the names of the keys, and for the attempt that wrote the item.
 _MAX_NOTE = MAX_META - 256
 
@@ -40,14 +44,14 @@ _MAX_NOTE = MAX_META - 256
 class Packed:
     """An output if `is_output`, or else a message. `name` is its role, or its tool if known.
 
-    With a `stand_in`, it is stored retracted, and the history has that item in its place.
+    `repeats` is as for a NewEntry.
     """
 
     is_output: bool
     name: str
     value: Value
     meta: Meta
-    stand_in: Item | None = None
+    repeats: str | None = None
 
 
 class ToolCall(NamedTuple):
@@ -85,7 +89,8 @@ def pack(item: Item) -> Packed:
             return Packed(True, tool, item, {MARK: note})
     made = call_made(item)
     note = {"call_id": made.id, "tool": made.tool} if made else {}
-    return Packed(False, clean_name(item.get("role"), kind), item, {MARK: note})
+    role = clean_name(item.get("role"), kind)
+    return Packed(False, role, item, {MARK: note}, _REPEATS.get(role))
 
 
 def call_id(item: Mapping[str, object]) -> str:
@@ -111,10 +116,6 @@ def answered_in(meta: Meta) -> str:
 def result_of(meta: Meta) -> str:
     """Like `answered_in`, but a hosted call, which holds its own result, goes by its `id`."""
     return answered_in(meta) or clean_name(meta.get(MARK, {}).get("fields", {}).get("id"), "")
-
-
-def size(value: Value) -> int:
-    return len(value.encode(errors="surrogatepass")) if isinstance(value, str) else json_size(value)
 
 
 def is_encrypted(item: Mapping[str, object]) -> bool:
@@ -144,3 +145,45 @@ def _last_outcome(output: object) -> object:
         case [*_, {"outcome": outcome}]:
             return outcome
     return {"type": "exit", "exit_code": 0}
+
+
+def fields_of(item: Any) -> dict[str, Any]:
+    """Items are dicts or the SDK's models."""
+    return item if isinstance(item, dict) else vars(item)
+
+
+def describe(call: Any) -> dict[str, Any]:
+    """A call as clients get it."""
+    fields = fields_of(call)
+    return {
+        "call_id": fields.get("call_id") or fields.get("id"),
+        "tool": fields.get("name") or fields.get("type"),
+        "arguments": fields.get("arguments"),
+    }
+
+
+def text_of(item: Any) -> str:
+    """Of a message, or of reasoning, for which its summary stands if it has one."""
+
+    def joined(parts: Any) -> str:
+        if isinstance(parts, str):
+            return parts
+        return "".join(p.get("text") or p.get("refusal") or "" for p in map(fields_of, parts or ()))
+
+    fields = fields_of(item)
+    return joined(fields.get("summary")) or joined(fields.get("content"))
+
+
+def result_text(result: object) -> str | None:
+    """For a client: a result's text, with no image or file."""
+    if isinstance(result, list):
+        return "\n".join(p["text"] if is_text(p) else f"[{medium(p)}]" for p in result)
+    return result if isinstance(result, str) else None
+
+
+def is_text(part: object) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def medium(part: object) -> str:
+    return "An image" if isinstance(part, dict) and part.get("type") == "input_image" else "A file"

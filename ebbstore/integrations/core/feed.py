@@ -1,66 +1,16 @@
-"""Follows one answer across attempts and waits, and decides what a browser may see of it."""
+"""One answer's parts, across attempts and waits, live or long after. Each protocol encodes it."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from ebbstore import AsyncStore, Chunk, Entry, Meta, Ref, Stream, StreamBroken, StreamExpired, Wait
-from ebbstore.integrations.withheld import is_blocked
-from ebbstore.toolkit import check_flag
+from ebbstore import AsyncStore, Chunk, Ref, Stream, StreamBroken, StreamExpired, Wait
+from ebbstore.toolkit.entries import no_sidecars
+from ebbstore.toolkit.withheld import is_blocked
 
 _CHUNKS_PER_YIELD = 64
-_TOOL_ERROR = "The call did not succeed."
-
-
-@dataclass(frozen=True)
-class Reveal:
-    """What the host lets a browser see: errors' texts, and tools' arguments and results.
-
-    Every response passes its chunks and entries through this, whatever its protocol.
-    """
-
-    errors: bool
-    tools: bool
-
-    def __post_init__(self) -> None:
-        check_flag(self.errors, "reveal_error")
-        check_flag(self.tools, "reveal_tools")
-
-    def error(self, text: str | None) -> str | None:
-        """The error of a submission or a stream, if it may be sent."""
-        return text if self.errors else None
-
-    def chunk(self, type: str, data: object) -> object:
-        """A chunk's data as it may be sent. A call and its result keep only names and state."""
-        if self.tools or type not in ("tool_call", "tool_result"):
-            return data
-        given = data if isinstance(data, dict) else {}
-        names = {key: given[key] for key in ("call_id", "tool") if isinstance(given.get(key), str)}
-        if given.get("error"):
-            return names | {"error": _TOOL_ERROR}
-        return names | {key: None for key in ("arguments", "output") if key in given}
-
-    def shows(self, entry: Entry) -> bool:
-        """Whether an entry's value may be sent: only if it is known to be meant for the user."""
-        if self.tools or entry.kind in ("submission", "stream"):
-            return True
-        # Frameworks keep calls in their messages. Those are JSON, but LangGraph's may be text.
-        # An imported sub-agent's prompt and answer are a call's arguments and result.
-        meta = entry.meta or {}
-        if entry.kind != "message" or "langgraph" in meta or meta.get("sidechain"):
-            return False
-        if entry.role in ("user", "assistant"):
-            return entry.ref is not None and entry.ref.kind != "json"
-        return entry.role in ("approval_request", "approval")
-
-    def meta(self, entry: Entry) -> Meta | None:
-        """An entry's meta as it may be sent. Adapters keep parts of calls and results there."""
-        if self.shows(entry):
-            return entry.meta
-        return {"is_error": True} if (entry.meta or {}).get("is_error") else None
 
 
 @dataclass(frozen=True)
@@ -77,6 +27,7 @@ class Result:
     ref: Ref
     earlier: Sequence[Stream]
     is_late: bool  # some of its chunks came before it
+    has_parts: bool = False  # those that are typed came before it
 
 
 @dataclass(frozen=True)
@@ -149,10 +100,16 @@ class Follower:
                 self.part, self.held = part, 0
             elif streams[part].id == self._finished:
                 continue  # its chunks may have expired during the wait
-            if not is_blocked(streams[part], error):
+            if not (is_blocked(streams[part], error) or await self._is_retracted(streams[part])):
                 async for each in self._rest(streams[part].id, streams[:part]):
                     yield each
             self._finished = streams[part].id
+
+    async def _is_retracted(self, stream: Stream) -> bool:
+        if stream.state == "streaming":
+            return False
+        fetch = self.store.conversations.fetch
+        return (await fetch(stream.conversation, [stream.id], load=no_sidecars))[0].retracted
 
     async def _rest(self, id: str, earlier: Sequence[Stream] = ()) -> AsyncIterator[AnswerEvent]:
         """What the client lacks of a stream, to that stream's end."""
@@ -167,26 +124,32 @@ class Follower:
                     yield chunk
                     if held % _CHUNKS_PER_YIELD == 0:
                         await asyncio.sleep(0)  # stored chunks and a quick client never suspend
-            if has_text:
-                return
-            message = given_message(await self.store.streams.get(id))
+            rest = [] if has_text else unsaid(await self.store.streams.get(id), [], earlier)
         except StreamExpired as expired:
-            message = expired.stream.message
-        if message:
-            self.held = "result"
-            yield Result(message, earlier, is_late=has_text)
+            stream = expired.stream
+            parts = (await self.store.streams.parts([id]))[0][1] if stream.parts else []
+            rest = kept(stream, parts, earlier, self.held)
+        for each in rest:
+            self.held = each.seq + 1 if isinstance(each, Chunk) else "result"
+            yield each
 
 
-def given_message(stream: Stream) -> Ref | None:
+def kept(
+    stream: Stream, parts: list[Chunk], earlier: Sequence[Stream], held: int = 0
+) -> list[Chunk | Result]:
+    """What a client that holds this many chunks lacks of a stream whose chunks have expired."""
+    rest = [part for part in parts if part.seq >= held]
+    is_cut = held > 0 and held - 1 not in [part.seq for part in parts]
+    if not is_cut and any(part.type == "text" for part in parts):
+        return [*rest]
+    typed = [part for part in rest[is_cut:] if part.type != "text"]
+    if stream.message and (stream.message.size or not parts):
+        return [*typed, Result(stream.message, earlier, is_late=held > 0, has_parts=bool(parts))]
+    return [*typed]
+
+
+def unsaid(stream: Stream, chunks: list[Chunk], earlier: Sequence[Stream]) -> list[Chunk | Result]:
     """With no chunk of text, a message that was given to `complete` is all there is to show."""
-    return stream.message if stream.message and stream.message.size else None
-
-
-def for_a_browser(data: object) -> object:
-    """JSON.parse refuses NaN and the infinities, so they become null."""
-    return json.loads(json.dumps(data), parse_constant=lambda _: None)
-
-
-def describe_waits(waits: Sequence[Wait]) -> dict[str, object]:
-    each = [vars(wait) | {"until": wait.until and wait.until.isoformat()} for wait in waits]
-    return {"waiting_for": waits[0].name if waits else None, "waits": each}
+    if stream.message and stream.message.size and not any(c.type == "text" for c in chunks):
+        return [Result(stream.message, earlier, is_late=False, has_parts=bool(stream.parts))]
+    return []

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from ebbstore import Attachment, Entry, Meta, Retention, Stream
+from ebbstore import Attachment, Entry, Meta, Stream
 
-# In the meta of an item that is stored retracted until it has passed.
+# In the meta of a result that is stored retracted until it has passed.
 UNTIL_PASSED = "openai_until_passed"
 # In the meta of a stream that gets no text until that has passed.
 GUARDED = "openai_guarded"
@@ -15,12 +15,8 @@ _TRIPWIRE = "OutputGuardrailTripwireTriggered"
 
 
 def held(result: object) -> Attachment:
-    """A step's result with no preview, as it is bytes, and a deadline, as it is large enough.
-
-    The padding compresses to almost nothing.
-    """
-    data = json.dumps(result, ensure_ascii=False).encode("utf-8", "surrogatepass")
-    return Attachment(data.ljust(Retention().expire_over + 1), _HELD)
+    """A step's result as bytes, which have no preview."""
+    return Attachment(json.dumps(result, ensure_ascii=False).encode(errors="surrogatepass"), _HELD)
 
 
 def released(result: Any) -> Any:

@@ -1,0 +1,84 @@
+"""Hiding entries, and showing them again."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ebbstore.application.queue import submissions
+from ebbstore.domain import checks
+from ebbstore.domain.conversation_events import VisibilityChanged
+from ebbstore.domain.errors import NotFound
+from ebbstore.domain.event import topics_of
+from ebbstore.domain.message import MessageAppended
+from ebbstore.domain.records import ANSWER
+from ebbstore.domain.submission import Fence, Submission
+from ebbstore.infrastructure import new_id
+from ebbstore.infrastructure.commit.needs import Needs
+from ebbstore.infrastructure.commit.transaction import Transaction
+from ebbstore.infrastructure.eventlog import log
+from ebbstore.projections.aggregates import First
+
+_REPEATING = sorted(topics_of(MessageAppended, VisibilityChanged))
+
+
+def to_show(name: str, ids: Sequence[object], fence: Fence | None = None) -> Needs:
+    named = [id for id in ids if isinstance(id, str) and checks.ID.fullmatch(id)]
+    return Needs([name], shown=named, submissions=[fence.entry] if fence else ())
+
+
+def show(
+    tx: Transaction, name: str, ids: Sequence[str], fence: Fence | None = None, *, visible: bool
+) -> None:
+    """Hide or restore entries, and with a submission or a stream the messages that repeat it."""
+    author = submissions.owned(tx, fence).id if fence else None
+    for id, first in show_as(tx, name, ids, visible=visible, submission=author).items():
+        if first.kind in ("submission", "stream"):
+            following = _repeating(tx, id, first, hidden=visible)
+            show_as(tx, name, following, visible=visible, submission=author, because=id)
+
+
+def show_as(
+    tx: Transaction, name: str, ids: Sequence[str], *, visible: bool, **why: object
+) -> dict[str, First]:
+    """Those alone. It gives the ones that have changed. `why` are the event's other fields."""
+    conversation = tx.conversation(name)
+    conversation.require_writable()
+    wanted = [checks.record_id(id, "entry") for id in ids]
+    found = tx.repository.shown(wanted)
+    for id in wanted:
+        if id not in found or found[id][0].token != conversation.token:
+            raise NotFound(f"Conversation {name!r} has no entry with the id {id!r}.")
+    entries = {id: (first.position, shown) for id, (first, shown) in found.items()}
+    conversation.show(tx.now, new_id, entries, visible=visible, **why)
+    tx.save(conversation)
+    return {id: first for id, (first, shown) in found.items() if shown != visible}
+
+
+def _repeating(tx: Transaction, id: str, first: First, *, hidden: bool) -> list[str]:
+    """The messages that repeat an entry. With `hidden`, those that are hidden only for its sake."""
+    turn = _answered_by(tx, id) if first.kind == "stream" else None
+    since = turn.origin.entry if turn else first.position
+    found: dict[str, bool] = {}
+    for event in events_since(tx, first.token, since, _REPEATING):
+        if isinstance(event, VisibilityChanged):
+            found |= {each: event.because == id for each in event.ids if each in found}
+        elif event.repeats == id or (
+            turn and (event.repeats, event.submission) == (ANSWER, turn.id)
+        ):
+            found[event.originator_id] = False
+    return [each for each, followed in found.items() if followed or not hidden]
+
+
+def _answered_by(tx: Transaction, id: str) -> Submission | None:
+    """The submission whose answer has this stream, unless a later attempt has replaced it."""
+    author = tx.repository.find(id).author
+    turn: Submission | None = author and tx.repository.entry(author, "submission")
+    later = turn.stream_id if turn else None
+    while later and later != id:
+        later = tx.repository.find(later).origin.follows
+    return turn if later else None
+
+
+def events_since(tx: Transaction, token: int, after: int, topics: list[str]) -> Iterator[Any]:
+    while rows := log.page(tx.sql, after, checks.LARGEST, token=token, topics=topics):
+        yield from (row.decode() for row in rows)
+        after = rows[-1].position

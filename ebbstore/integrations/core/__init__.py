@@ -1,0 +1,1 @@
+"""What the adapters and the web responses share."""

@@ -1,0 +1,41 @@
+"""A submission's message and attachments, as a model should read them."""
+
+import json
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from ebbstore.api.store import AsyncStore
+from ebbstore.domain.refs import Attachment, Ref, ValueExpired
+from ebbstore.toolkit.entries import value_of
+
+Part: TypeAlias = str | Attachment
+REMOVED = "[This message was removed.]"
+
+
+async def parts_of(store: AsyncStore, refs: Iterable[Ref]) -> list[Part]:
+    """Text, JSON and files of text become texts. Other files keep their bytes."""
+    return [await _part(store, ref) for ref in refs]
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def expired(ref: Ref) -> str:
+    return f"[The file {_name(ref)!r} has expired.]"
+
+
+def _name(ref: Ref) -> str:
+    return ref.name or "attachment"
+
+
+async def _part(store: AsyncStore, ref: Ref) -> Part:
+    try:
+        value = await value_of(store, ref)
+    except ValueExpired:
+        return expired(ref)
+    if not isinstance(value, bytes):
+        return as_text(value)
+    if ref.media_type.startswith(("text/", "application/json")):
+        return f"[The file {_name(ref)!r}:]\n{value.decode(errors='replace')}"
+    return Attachment(value, ref.media_type, _name(ref))

@@ -1,0 +1,52 @@
+"""Earlier turns that failed or were stopped, of which the page may show more than a history has."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ebbstore.api.store import AsyncStore
+from ebbstore.domain.records import Chunk, Submission, SubmissionState
+from ebbstore.toolkit.history import History
+from ebbstore.toolkit.withheld import is_blocked
+
+_PAGE, _MOST = 4, 100
+
+
+class Stopped(NamedTuple):
+    """`parts` are those of its answer, as far as that came."""
+
+    submission: Submission
+    parts: list[Chunk]
+
+    def text_after(self, said: Iterable[str]) -> str:
+        """What the page shows of a response that was cut short, given the texts that are stored."""
+        text, stored = "".join([part.data for part in self.parts if part.type == "text"]), [*said]
+        for each in stored:
+            text = text.partition(each)[2] if each and each in text else text
+        text = text.removeprefix("\n\n")
+        return "" if any(each.startswith(text) for each in stored) else text
+
+
+async def before(own: Submission, history: History) -> list[Stopped]:
+    """Those of its queue since the last that completed, oldest first."""
+    store, shown = history.store, {e.id for e in history.timeline if e.kind == "stream"}
+    ids = [e.id for e in history.timeline if e.kind == "submission" and e.position < own.position]
+    found: list[Submission] = []
+    while ids and len(found) < _MOST:
+        ids, page = ids[:-_PAGE], await store.submissions.get_many(ids[-_PAGE:])
+        for each in sorted(page.values(), key=lambda each: -each.position):
+            if each.queue == own.queue and each.state is SubmissionState.COMPLETED:
+                ids = []
+                break
+            if each.queue == own.queue and each.state.settled:
+                found.append(each)
+    return [Stopped(each, await _parts(store, each, shown)) for each in reversed(found)]
+
+
+async def _parts(store: AsyncStore, submission: Submission, shown: set[str]) -> list[Chunk]:
+    parts: list[Chunk] = []
+    id = submission.stream_id
+    while id:
+        ((stream, some),) = await store.streams.parts([id])
+        parts[:0] = some if id in shown and not is_blocked(stream, submission.error) else []
+        id = stream.follows
+    return parts

@@ -1,0 +1,213 @@
+"""One turn of an agent, in the types of no framework: its steps, its answer and its approvals.
+
+No run state is saved. After a wait or a retry the run starts again, and its recorded responses,
+results and decisions bring it back to where it was.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from datetime import timedelta
+from hashlib import sha256
+from itertools import count
+from typing import Any, NamedTuple
+
+from ebbstore.api.attempt import AsyncAttempt
+from ebbstore.application.runs.steps import persisting
+from ebbstore.application.writing.appending import Append, Change, RunEntry, entry_of
+from ebbstore.domain import checks, runs
+from ebbstore.domain.parts import ANSWERED, ASKED
+from ebbstore.domain.records import Entry, NewEntry, Submission, amend, assemble
+from ebbstore.domain.refs import or_scalar
+from ebbstore.toolkit import stopped
+from ebbstore.toolkit.answer import Answer
+from ebbstore.toolkit.approvals import Approvals
+from ebbstore.toolkit.entries import newest_first
+from ebbstore.toolkit.history import History
+from ebbstore.toolkit.stopped import Stopped
+from ebbstore.toolkit.withheld import held, released
+
+IN_DOUBT = (
+    "This call was interrupted, and may or may not have taken effect. It was not run again. "
+    "Do not repeat it before you have checked, or have asked the user."
+)
+
+
+class Recorded(NamedTuple):
+    """A finished step. It has either a `result`, or the `entries` that stand for one."""
+
+    result: Any
+    entries: list[Entry]
+
+
+class Turn:
+    """`keep` replaces Retention.outputs. `approval_timeout` rejects what nobody has approved."""
+
+    def __init__(
+        self,
+        attempt: AsyncAttempt,
+        *,
+        keep: timedelta | None = None,
+        approval_timeout: timedelta | None = None,
+    ) -> None:
+        if not isinstance(attempt, AsyncAttempt):
+            raise checks.wrong_type("attempt", "an attempt of an AsyncStore", attempt)
+        self.attempt, self.store, self._execution = attempt, attempt.store, attempt._execution
+        self.keep = checks.optional_duration(keep, "keep")
+        self._known: dict[str, Recorded] = {}
+        self.answer = Answer(self)
+        timeout = checks.optional_duration(approval_timeout, "approval_timeout")
+        self.approvals = Approvals(self, timeout)
+
+    @property
+    def is_replay(self) -> bool:
+        """Whether an earlier claim, or the submission that it succeeds, may have recorded steps."""
+        return not self._execution.fence.is_first
+
+    async def begin(self) -> None:
+        """Call it first. It learns what was asked and streamed, and hides what a retry voids."""
+        kept = await self.answer.begin()
+        if self.is_replay:
+            await self.approvals.begin(tries := await tries_of(self.attempt))
+            if self.attempt.number > 1 or tries[1:]:
+                await self._hide_earlier(tries, kept)
+
+    async def _hide_earlier(self, tries: list[Submission], kept: set[str]) -> None:
+        """This attempt says it all again. It is not the author, or a rewind would show them."""
+        own, ids, stale = tries[0], {each.id for each in tries}, []
+        async for entry in newest_first(self.store, own.conversation, after=tries[-1].position):
+            is_old_approval = entry.role in (ASKED, ANSWERED) and entry.submission != own.id
+            is_dropped = entry.kind == "stream" and entry.id not in kept
+            if entry.submission in ids and (is_old_approval or is_dropped):
+                stale.append(entry.id)
+        if stale:
+            await self.write(retract=stale, unsigned=frozenset(stale))
+
+    async def stopped_before(self, history: History) -> list[Stopped]:
+        """The turns that have failed or were stopped since the last that completed.
+
+        The page shows their questions and their text, so add to the history what it lacks of them.
+        It gives none if this process has looked since the last such end. Pass a loaded history.
+        """
+        own = self.attempt.submission
+        found = [] if history.is_reviewed else await stopped.before(own, history)
+        later = (e for e in reversed(history.timeline) if e.kind == "submission")
+        history.is_reviewed = not found and all(e.position <= own.position for e in later)
+        return found
+
+    def step(
+        self, name: str, *, once: bool = False, has_effect: bool = True
+    ) -> AbstractAsyncContextManager[None]:
+        """The block in which a step is found with `recorded`, or else done and written.
+
+        It raises StepInDoubt for one that was started with `write(starts=name)` and has no record,
+        and LeaseLost before one that `has_effect` if the attempt has lost its submission.
+        """
+        return self._execution.steps.around(checks.name(name, "name"), once, has_effect)
+
+    async def recorded(self, name: str) -> Recorded | None:
+        """What a step has written, or None. Raises StepInDoubt."""
+        steps, entries = self._execution.steps, list[Entry]()
+        for number in count() if name not in self._known else ():
+            event = runs.step_result(await steps.recorded.event("step", _part_name(name, number)))
+            if not event:
+                break
+            entries.append(amend(entry_of(event), value=await steps.value(event)))
+        if entries:
+            is_result = entries[0].purpose == "step"
+            result = released(entries[0].value) if is_result else None
+            self._known[name] = Recorded(result, [] if is_result else entries)
+        return self._known.get(name)
+
+    async def result(self, name: str) -> Any:
+        """The result of a step that has one, or None."""
+        found = await self.recorded(name)
+        return found.result if found else None
+
+    async def run(self, name: str, function: Callable[[], Awaitable[object]]) -> Any:
+        """A step whose result is JSON, and no part of the history."""
+        async with self.step(name):
+            if not await self.recorded(name):
+                await self.write(step=name, result=await function())
+        return await self.result(name)
+
+    async def note(self, name: str, result: object) -> None:
+        """Record a result, unless the step has one."""
+        if not await self.recorded(name):
+            await self.write(step=name, result=result)
+
+    async def write(
+        self,
+        entries: Sequence[NewEntry] = (),
+        *,
+        history: History | None = None,
+        step: str | None = None,
+        result: object = None,
+        withheld: bool = False,
+        starts: str | None = None,
+        retract: Sequence[str] = (),
+        restore: Sequence[str] = (),
+        unsigned: frozenset[str] = frozenset(),
+        before: Sequence[NewEntry] = (),
+    ) -> Sequence[Entry]:
+        """One fenced commit, which no cancellation stops. It gives `before` and `entries`, stored.
+
+        With `step`, it records that step: as its `result` if there is one, and else as the entries
+        themselves, which are then stored once. `before` are entries ahead of those, and no part of
+        the step. A `withheld` result has no preview, and expires whatever its size. All of them
+        pass to the successor of a failed turn. `history` follows the write without reading it.
+        """
+        is_merged = bool(step and entries and result is None)
+        new = [_named(entry, "") for entry in before]
+        new += [_named(e, _part_name(step, n) if is_merged else "") for n, e in enumerate(entries)]
+        if step and not is_merged:
+            value: Any = held(result) if withheld else or_scalar(result)
+            new.append(RunEntry(value, keep=self.keep, hidden=True, step=step, transient=withheld))
+        change = Change(new, retract, restore, None, None, starts, unsigned)
+        execution = self._execution
+        runtime, name = execution.runtime, self.attempt.submission.conversation
+
+        async def write() -> Sequence[Entry]:
+            append = Append(runtime, name, change, execution.fence)
+            appended = await persisting(runtime, append)
+            for event in append.events:
+                execution.steps.recorded.note(event)
+            return history.notice(change, appended) if history else appended.entries
+
+        with execution.operations.writing():
+            return (await runtime.to_the_end(write()))[: len(before) + len(entries)]
+
+    async def follow_ups(self, answered: int, response: int, is_recorded: bool) -> int:
+        """How many of `attempt.joined` the run has read once it asks for the next response.
+
+        It has read `answered` of them, and had `response` responses. If the next `is_recorded`,
+        that read none which has joined since.
+        """
+        if len(self.attempt.joined) <= answered:
+            return answered
+        name = f"joined:{response}"
+        await self.note(name, answered if is_recorded else len(self.attempt.joined))
+        return int(await self.result(name))
+
+
+async def tries_of(attempt: AsyncAttempt) -> list[Submission]:
+    """Its submission, and then the failed ones that this succeeds."""
+    tries = [attempt.submission]
+    while earlier := tries[-1].retry_of:
+        tries.append(await attempt.store.submissions.get(earlier))
+    return tries
+
+
+def call_name(kind: str, response: object, call_id: str) -> str:
+    """A model may use an id again in another response, and some make very long ones."""
+    is_plain = len(call_id) <= 128 and call_id.isascii() and call_id.isprintable()
+    return (
+        f"{kind}:{response}:{call_id if is_plain else sha256(ascii(call_id).encode()).hexdigest()}"
+    )
+
+
+def _part_name(step: str | None, number: int) -> str:
+    return f"{step}\n{number}" if number else step or ""
+
+
+def _named(entry: NewEntry, step: str) -> RunEntry:
+    return assemble(RunEntry, vars(entry) | {"step": step})
