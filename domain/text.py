@@ -68,31 +68,30 @@ def from_json(data: bytes | str) -> Any:
 
 def least_json_size(value: Any) -> int:
     """A lower bound, found without encoding: what is small in memory may be vast as text."""
-    known: dict[int, tuple[int, int] | None] = {}
+    return _measure(value, 0, {})[0]
 
-    def measure(parent: Any, depth: int) -> tuple[int, int]:
-        """Its size, and how many levels it has."""
-        if id(parent) in known and known[id(parent)] is None:
-            raise InvalidInput("This cannot be stored as JSON: it contains itself.")
-        size, levels = known.setdefault(id(parent), None) or (0, 1)
-        if depth + levels > MAX_NESTING:
-            raise LimitExceeded(
-                f"JSON may nest {MAX_NESTING} levels deep. Flatten it, or store it as text."
-            )
-        if not size:
-            size = len(parent) + 1
-            for child in chain(parent, parent.values()) if isinstance(parent, dict) else parent:
-                if isinstance(child, str):
-                    size += len(child)
-                elif isinstance(child, CONTAINERS):
-                    inner, below = measure(child, depth + 1)
-                    size, levels = size + inner, max(levels, below + 1)
-                elif type(child) is int:
-                    size += child.bit_length() // 4  # one may have thousands of digits
-            known[id(parent)] = size, levels
-        return size, levels
 
-    return measure(value, 0)[0]
+def _measure(parent: Any, depth: int, known: dict[int, tuple[int, int] | None]) -> tuple[int, int]:
+    """Its size, and how many levels it has."""
+    if id(parent) in known and known[id(parent)] is None:
+        raise InvalidInput("This cannot be stored as JSON: it contains itself.")
+    size, levels = known.setdefault(id(parent), None) or (0, 1)
+    if depth + levels > MAX_NESTING:
+        raise LimitExceeded(
+            f"JSON may nest {MAX_NESTING} levels deep. Flatten it, or store it as text."
+        )
+    if not size:
+        size = len(parent) + 1
+        for child in chain(parent, parent.values()) if isinstance(parent, dict) else parent:
+            if isinstance(child, str):
+                size += len(child)
+            elif isinstance(child, CONTAINERS):
+                inner, below = _measure(child, depth + 1, known)
+                size, levels = size + inner, max(levels, below + 1)
+            elif type(child) is int:
+                size += child.bit_length() // 4  # one may have thousands of digits
+        known[id(parent)] = size, levels
+    return size, levels
 
 
 def abridge(head: bytes, tail: bytes, size: int) -> str:

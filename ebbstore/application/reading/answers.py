@@ -18,9 +18,9 @@ def parts_of(reader: Reader, ids: list[str]) -> list[tuple[Stream, list[Chunk]]]
     found = keeping.read_parts(reader.values, ids)
     lacking = defaultdict[str, list[Any]](list)  # by conversation
     for stream, some in found:
-        results = (part.data for part in some if part.type == parts.RESULT)
+        datas = (part.data for part in some if part.type == parts.RESULT)
         lacking[stream.conversation] += [
-            (stream.id, data) for data in results if isinstance(data, dict) and parts.STORED in data
+            (stream.id, data) for data in datas if isinstance(data, dict) and parts.STORED in data
         ]
     for name, results in lacking.items():
         if results:

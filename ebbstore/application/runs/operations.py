@@ -24,7 +24,6 @@ from ebbstore.domain.records import Wait
 from ebbstore.infrastructure.threads.signal import Signal
 
 _LOOK = 1.0  # seconds between looks at the deadline, while a step holds a suspension up
-_OWN = "_new_task."  # the worker's callback on each of a handler's tasks
 _GATHERING = "gather.", "TaskGroup."
 _FAILED = "The handler has failed, so its attempt starts no more steps or waits."
 
@@ -251,8 +250,7 @@ def _gatherer(caller: object) -> object:
     tell, and if this finds none, the run is only resumed more often.
     """
     if isinstance(caller, asyncio.Task) and _name(caller.get_coro()) == "AsyncAttempt.wait_settled":
-        callbacks = [each for each, _ in getattr(caller, "_callbacks", None) or ()]
-        theirs = [each for each in callbacks if not _name(each).startswith(_OWN)]
+        theirs = [each for each, _ in getattr(caller, "_callbacks", None) or ()]
         if len(theirs) == 1 and _name(theirs[0]).startswith(_GATHERING):
             return theirs[0]
     return None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import count
 from typing import Any, TypeAlias
 
 from ebbstore.application.streams import chunk_pages
@@ -62,11 +61,16 @@ def prepare(
             pass
     kept = [message or staging.add_pieces(Measure("text"), join_surrogates(texts()), stop)]
     if is_typed:
-        seqs = count()
-        decoded = ([chunks.decode(next(seqs), each, True) for each in page] for page in pages())
-        outline = parts.outline(decoded, has_text=not message, most=started.expire_over)
+        outline = parts.outline(_lasting(pages), has_text=not message, most=started.expire_over)
         kept.append(staging.add_pieces(Measure("json"), outline, stop))
     return kept
+
+
+def _lasting(pages: Pages) -> Iterator[Iterator[records.Chunk]]:
+    seq = 0
+    for page in pages():
+        yield chunks.lasting(seq, page)
+        seq += len(page)
 
 
 def read_parts(values: Values, ids: list[str]) -> list[tuple[records.Stream, list[records.Chunk]]]:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import partial
+from itertools import chain, islice
 
 from ebbstore.application.values import sweeping
 from ebbstore.domain import checks
@@ -104,9 +105,13 @@ class Staging:
     def add_pieces(
         self, measure: Measure, source: Iterable[bytes], stop: Signal | None = None
     ) -> Prepared:
+        rest = _in_parts(measure, source)
+        first = list(islice(rest, 1))
+        if is_inline(measure.kind, measure.size):  # or the first part would have been full
+            return Prepared(measure)
         prepared = Prepared(measure, new_id(), new_key())
-        self._pack(prepared, _in_parts(measure, source), stop)
-        return Prepared(measure) if is_inline(measure.kind, measure.size) else prepared
+        self._pack(prepared, chain(first, rest), stop)
+        return prepared
 
     @property
     def is_empty(self) -> bool:

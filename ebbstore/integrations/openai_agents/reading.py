@@ -1,6 +1,5 @@
 """Tools with which a model reads the rest of a result that it got as a preview."""
 
-import copy
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -10,6 +9,7 @@ from agents.tool_context import ToolContext
 
 from ebbstore import AsyncStore, InvalidInput, NotFound, Ref, ValueExpired
 from ebbstore.integrations.core.session_items import MARK
+from ebbstore.integrations.openai_agents.sdk import copy_of
 from ebbstore.toolkit import check_name, wrong_type
 
 _PAGE = 16 * 1024
@@ -31,9 +31,7 @@ def output_tools(store: AsyncStore, conversation: str) -> list[FunctionTool]:
             finally:
                 _reach.reset(before)
 
-        tool = copy.copy(shared)
-        tool.on_invoke_tool = invoke
-        return tool
+        return copy_of(shared, on_invoke_tool=invoke)
 
     return list(map(bound, _tools()))
 

@@ -1,13 +1,15 @@
 """What the session needs of the SDK's private parts. Each is loaded only when it is used."""
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ebbstore import InvalidInput
 from ebbstore.toolkit import wrong_type
 
 if TYPE_CHECKING:
     from agents import RunState, SessionSettings
+
+T = TypeVar("T")
 
 
 def settings(given: Any) -> "SessionSettings | None":
@@ -44,3 +46,10 @@ def last_calls(state: "RunState[Any]") -> set[str]:
     """The calls of the run's last response. A nested agent's interruptions do not name them."""
     output = [item for response in state._model_responses[-1:] for item in response.output]
     return {id for item in output if (id := getattr(item, "call_id", None))}
+
+
+def copy_of(tool: T, **changes: object) -> T:
+    """`copy.copy` would check and copy its schema again, which is a twentieth of a turn."""
+    made = object.__new__(type(tool))
+    vars(made).update(vars(tool), **changes)
+    return made

@@ -28,6 +28,7 @@ from agents.tool_context import ToolContext
 from ebbstore import InvalidInput, StepInDoubt
 from ebbstore.integrations.core.session_items import Item, call_made
 from ebbstore.integrations.openai_agents.model_steps import Responses, in_tool
+from ebbstore.integrations.openai_agents.sdk import copy_of
 from ebbstore.integrations.openai_agents.stand_ins import WITHHELD_RESULT
 from ebbstore.integrations.openai_agents.turn_session import TurnSession
 from ebbstore.toolkit import wrong_type
@@ -71,8 +72,7 @@ class ToolSteps:
 
     def wrap(self, tool: FunctionTool) -> FunctionTool:
         """The timeout runs inside the step, so that its message is recorded like any result."""
-        wrapped = copy.copy(tool)
-        wrapped.on_invoke_tool, wrapped.timeout_seconds = _Invoker(self, tool), None
+        wrapped = copy_of(tool, on_invoke_tool=_Invoker(self, tool), timeout_seconds=None)
         if before := tool.tool_input_guardrails:
             wrapped.tool_input_guardrails = [self._input_guardrail(each) for each in before]
         if after := tool.tool_output_guardrails:
