@@ -184,10 +184,10 @@ class Conversation:
         if not self.retained or (keep, due) != (self.keep_idle, self.erase_at):
             self._trigger(events.ConversationRetained, now, event_id, keep=keep, due=due)
 
-    def pause(self, now: datetime, event_id: str) -> None:
+    def pause(self, now: datetime, event_id: str, turn: str | None = None) -> None:
         self.require_writable()
         if not self.paused:
-            self._trigger(events.ConversationPaused, now, event_id)
+            self._trigger(events.ConversationPaused, now, event_id, submission=turn)
 
     def resume(self, now: datetime, event_id: str) -> None:
         self.require_writable()

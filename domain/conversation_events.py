@@ -87,6 +87,8 @@ class ConversationPaused(Opening):
 
     TOPIC = "ebb.conversation.paused"
 
+    submission: str | None = None  # the turn that ran it. Rewinding that turn ends the pause
+
 
 class ConversationResumed(Event):
     """The deadlines of its outputs move by as long as the pause has held them."""

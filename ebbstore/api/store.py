@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import datetime
 from functools import partial
 from typing import Any, ClassVar, Self
+from weakref import WeakSet
 
 from eventsourcing.persistence import Tracking
 from eventsourcing.projection import ApplicationSubscription, Projection
@@ -37,6 +38,18 @@ from ebbstore.domain.event import Event
 from ebbstore.domain.policies import Limits, Retention
 from ebbstore.domain.records import Stats, TickReport
 from ebbstore.infrastructure.eventlog.log import Logged
+
+_stores = WeakSet["AsyncStore"]()
+_inherited: list[Engine] = []  # freeing the parent's connections would end them for it too
+
+
+def _after_fork() -> None:
+    for store in list(_stores):
+        store._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class ProjectionRun(BlockingContext[AsyncProjectionRun]):
@@ -85,6 +98,16 @@ class AsyncStore:
         # A relative path means what it meant at first, whatever the working folder is later.
         self._new_engine = partial(Engine, getattr(engine.database, "path", url), *options)
         self._assemble(engine)
+        _stores.add(self)
+
+    def _after_fork(self) -> None:
+        """A child gets connections and threads of its own, at its first call."""
+        if self._runtime.transactions.inherited and not self._runtime.transactions.closed:
+            outer = self._runtime.store
+            _inherited.append(self._engine)
+            self._assemble(self._new_engine(self._key, silent))
+            if outer is not self:
+                outer._assemble()
 
     def _assemble(self, engine: Engine) -> None:
         self._engine = engine
@@ -258,6 +281,11 @@ class Store(BlockingContext[AsyncStore]):
         )
         super().__init__(inner)
         finish(inner._runtime.open())
+        self._assemble()
+
+    def _assemble(self) -> None:
+        inner = self._inner
+        self._twin: AsyncStore | None = None
         self.name, inner._runtime.store = inner.name, self
         self.retention = inner.retention
         self.values = Values(inner.values)
@@ -267,6 +295,13 @@ class Store(BlockingContext[AsyncStore]):
         self.submissions = Submissions(inner.submissions)
         self.streams = Streams(inner.streams)
         self.audit = Audit(inner.audit)
+
+    def _for_a_loop(self) -> AsyncStore:
+        """The same open store, for work that has to wait for several things at once."""
+        if not (twin := self._twin):
+            (twin := object.__new__(AsyncStore))._assemble(self._inner._engine)
+        self._twin = twin
+        return twin
 
     tick = blocking(AsyncStore.tick)
     next_due = blocking(AsyncStore.next_due)

@@ -85,12 +85,12 @@ class Runtime:
         self.engine.open()
 
     async def read(self, work: Callable[[Connection], T]) -> T:
-        await self._allow(Access.READ)
+        await self._enter(Access.READ)
         return self.transactions.read(work)
 
     async def load(self, work: Callable[[Repository], T], needs: Needs) -> T:
         """A short read. Those of an event loop's turn share a snapshot and their round trips."""
-        await self._allow(Access.READ)
+        await self._enter(Access.READ)
         self.transactions.load_each([job := Job(work, needs)])
         return job.result()
 
@@ -98,13 +98,12 @@ class Runtime:
         self, command: Command[T], undo: Callable[[T], None] | None = None, needs: Needs = NOTHING
     ) -> T:
         """`undo` gets the result of a write that committed although its caller was cancelled."""
-        await self._allow(Access.WRITE)
+        await self._enter(Access.WRITE)
         return self.transactions.write(command, needs)
 
     async def call(self, work: Callable[[], T]) -> T:
         """For work that never waits for the write lock."""
-        await self._allow(Access.READ)
-        self.transactions.require_open()
+        await self._enter(Access.READ)
         return work()
 
     async def call_writing(
@@ -114,8 +113,7 @@ class Runtime:
 
         An `upload` is large, or reads the host's file, and so may take any time.
         """
-        await self._allow(Access.WRITE)
-        self.transactions.require_open()
+        await self._enter(Access.WRITE)
         return work()
 
     async def maintain(self, work: Callable[[], T]) -> T:
@@ -124,8 +122,7 @@ class Runtime:
 
     async def call_slow(self, work: Callable[[], T], access: Access = Access.READ) -> T:
         """For work that may take any time, such as an audit."""
-        await self._allow(access)
-        self.transactions.require_open()
+        await self._enter(access)
         return work()
 
     async def wait(self, signal: Signal, timeout: float | None = None) -> None:
@@ -168,6 +165,12 @@ class Runtime:
 
     async def _wait(self, signal: Signal, timeout: float | None) -> None:
         signal.wait(timeout)
+
+    async def _enter(self, access: Access) -> None:
+        await self._allow(access)
+        self.transactions.require_open()
+        if not self.engine.opened:
+            await self.open()
 
     async def _allow(self, access: Access) -> None:
         """Refuse what would wait for the progress callback that is itself waiting for it."""
@@ -256,13 +259,11 @@ class AsyncRuntime(Runtime):
             await asyncio.wrap_future(self._slow.submit(self.engine.open))
 
     async def read(self, work: Callable[[Connection], T]) -> T:
-        await self._allow(Access.READ)
-        await self.open()
+        await self._enter(Access.READ)
         return await self._result(self._readers.submit(partial(self.transactions.read, work)))
 
     async def load(self, work: Callable[[Repository], T], needs: Needs) -> T:
-        await self._allow(Access.READ)
-        await self.open()
+        await self._enter(Access.READ)
         job, link = Job(work, needs), self._link()
         if not link.loads:
             link.loop.call_soon(self._send_loads, link)
@@ -289,9 +290,7 @@ class AsyncRuntime(Runtime):
     async def write(
         self, command: Command[T], undo: Callable[[T], None] | None = None, needs: Needs = NOTHING
     ) -> T:
-        await self._allow(Access.WRITE)
-        if not self.engine.opened:
-            await self.open()
+        await self._enter(Access.WRITE)
         self.transactions.require_writable()
         job, link = Job(command, needs), self._link()
         done = link.future(job)
@@ -306,21 +305,18 @@ class AsyncRuntime(Runtime):
         return job.result()
 
     async def call(self, work: Callable[[], T]) -> T:
-        await self._allow(Access.READ)
-        await self.open()
+        await self._enter(Access.READ)
         return await self._result(self._callers.submit(work))
 
     async def call_slow(self, work: Callable[[], T], access: Access = Access.READ) -> T:
-        await self._allow(access)
-        await self.open()
+        await self._enter(access)
         pool = self._audits if access is Access.READ else self._slow
         return await self._result(pool.submit(work))
 
     async def call_writing(
         self, work: Callable[[], T], stop: Callable[[], None] | None = None, *, upload: bool = False
     ) -> T:
-        await self._allow(Access.WRITE)
-        await self.open()
+        await self._enter(Access.WRITE)
         if not upload:
             return await self._result(self._writers.submit(work), stop)
         link = self._link()

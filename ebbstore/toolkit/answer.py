@@ -39,6 +39,7 @@ class Answer:
         self.round = 0
         self.holds_text = self.holds_results = False
         self.failed: set[str] = set()  # the calls whose next result is an error
+        self.bookmark: Any = None  # a dict, for a run that does not replay: how far it has told
         self._last_kept = -1
         self._last_whole = -1  # the last round that was kept with nothing withheld
         self._withheld: list[tuple[str, Any, object]] = []
@@ -46,12 +47,12 @@ class Answer:
         self._has_text = False
         self._message: object = None  # the one whose text came last
         self._held = Counter[object]()  # characters by type, and other chunks by type and call
-        self._tools: dict[str, str] = {}  # by call
+        self.tools: dict[str, str] = {}  # by call
 
-    async def begin(self) -> set[str]:
-        """Returns the ids of the streams that clients keep."""
-        kept, id = set(), self._attempt.submission.stream_id
-        streams = self._attempt.store.streams
+    async def begin(self, id: str | None) -> set[str]:
+        """Returns the ids of the streams that clients keep, of which `id` is the last."""
+        kept, streams = set(), self._attempt.store.streams
+        self.bookmark = id and await self._steps.result(f"bookmark:{id}")
         while id:
             kept.add(id)
             note = None if self._last_whole >= 0 else await self._steps.result(f"stream:{id}")
@@ -65,6 +66,12 @@ class Answer:
                     self._held[key] += size
             id = (await streams.get(id)).follows
         return kept
+
+    def resume(self, *, is_waiting: bool) -> None:
+        """Skip the rounds that clients keep. If the last `is_waiting`, it has yet to be decided."""
+        self.round = max(self._last_kept + (not is_waiting), 0)
+        self._has_text = bool(self.bookmark and self.bookmark["has_text"])
+        self._held.clear()
 
     async def say(self, text: str, message: object = None) -> None:
         """Add text. A blank line parts it from that of another `message`."""
@@ -81,7 +88,7 @@ class Answer:
             await self.emit(REASONING, text)
 
     async def call(self, id: str, tool: str, arguments: object) -> None:
-        self._tools[id] = tool
+        self.tools[id] = tool
         await self.emit(CALL, {"call_id": id, "tool": tool, "arguments": arguments})
 
     async def result(self, id: str, text: str | None, *, is_stored: bool = False) -> None:
@@ -91,7 +98,7 @@ class Answer:
         """
         field = "error" if id in self.failed else "output"
         self.failed.discard(id)
-        names, lasting = {"call_id": id, "tool": self._tools.get(id)}, None
+        names, lasting = {"call_id": id, "tool": self.tools.get(id)}, None
         if text and is_stored and field == "output" and len(text) > _COPIED:
             lasting = names | {STORED: sha256(to_bytes(text)).hexdigest()}
         await self.emit(RESULT, names | {field: glimpse(text)}, lasting)
@@ -136,6 +143,9 @@ class Answer:
         if self._opening:
             writer, self._opening = await self._opening, None
             note = {"withheld_in": self.round} if self._withheld else self.round
+            if self.bookmark:
+                mark = self.bookmark | {"has_text": self._has_text}
+                await self._steps.note(f"bookmark:{writer.id}", mark)
             await self._steps.note(f"stream:{writer.id}", note)
             await writer.complete()
 

@@ -30,6 +30,12 @@ class Bridge:
             raise wrong_type("store", wanted, store)
         self._blocks = isinstance(store, Store)
         self.store: AsyncStore = store._inner if isinstance(store, Store) else store
+        self._given = store
+
+    @property
+    def suspending(self) -> AsyncStore:
+        """The store for an event loop. For a Store that is a twin, which never blocks."""
+        return self._given._for_a_loop() if isinstance(self._given, Store) else self._given
 
     @staticmethod
     def methods(method: Callable[..., Operation[Any]]) -> tuple[Any, Any]:

@@ -325,7 +325,6 @@ class Histories(Generic[H]):
 
     def __init__(self, bridge: Bridge, make: Callable[[Bridge, str], H]) -> None:
         self.bridge, self._make = bridge, make
-        self._caches = bridge.store._engine.database.keyring.caches
 
     async def use(
         self,
@@ -339,7 +338,8 @@ class Histories(Generic[H]):
         Work that ends in an `append` may read only "if new", since that checks the revision. Users
         of one history take turns, in order, whatever thread or event loop they are on.
         """
-        caches, key, done = self._caches, (self._caches, self._make, id), Future[None]()
+        caches = self.bridge.store._engine.database.keyring.caches
+        key, done = (caches, self._make, id), Future[None]()
         done.set_running_or_notify_cancel()  # so that a cancelled waiter cannot cancel it
         with self._mutex:
             clearings, history = caches.clearings, caches.threads.get(key)

@@ -2,14 +2,22 @@
 
 import json
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ebbstore.api.store import AsyncStore
-from ebbstore.domain.refs import Attachment, Ref, ValueExpired
+from ebbstore.domain.refs import Ref, ValueExpired
 from ebbstore.toolkit.entries import value_of
 
-Part: TypeAlias = str | Attachment
 REMOVED = "[This message was removed.]"
+
+
+class File(NamedTuple):
+    data: bytes
+    media_type: str
+    name: str
+
+
+Part: TypeAlias = str | File
 
 
 async def parts_of(store: AsyncStore, refs: Iterable[Ref]) -> list[Part]:
@@ -38,4 +46,4 @@ async def _part(store: AsyncStore, ref: Ref) -> Part:
         return as_text(value)
     if ref.media_type.startswith(("text/", "application/json")):
         return f"[The file {_name(ref)!r}:]\n{value.decode(errors='replace')}"
-    return Attachment(value, ref.media_type, _name(ref))
+    return File(value, ref.media_type, _name(ref))

@@ -1,13 +1,21 @@
 """Earlier turns that failed or were stopped, of which the page may show more than a history has."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ebbstore.api.store import AsyncStore
 from ebbstore.domain.records import Chunk, Submission, SubmissionState
+from ebbstore.domain.refs import ValueExpired
+from ebbstore.toolkit.entries import all_entries
 from ebbstore.toolkit.history import History
 from ebbstore.toolkit.withheld import is_blocked
 
+IN_DOUBT = (
+    "This call was interrupted, and may or may not have taken effect. It was not run again. "
+    "Do not repeat it before you have checked, or have asked the user."
+)
+UNFINISHED = "This call did not finish, because its turn was stopped."
+BEGUN = "begun:"  # before the name of a call that runs once, for the step that notes its start
 _PAGE, _MOST = 4, 100
 
 
@@ -16,6 +24,20 @@ class Stopped(NamedTuple):
 
     submission: Submission
     parts: list[Chunk]
+
+    async def steps(self, store: AsyncStore) -> dict[str, Any]:
+        """Its steps' results by name, in order. One that has expired gives its ValueExpired."""
+        own, name = self.submission.id, self.submission.conversation
+        written = all_entries(store, name, self.submission.position)
+        chosen = [e async for e in written if e.submission == own and e.purpose == "step"]
+        return {
+            each.tool or "": ValueExpired(each.ref) if each.ref and each.expired else each.value
+            for each in await store.conversations.fetch(name, chosen)
+        }
+
+    def is_in(self, history: History) -> bool:
+        """Whether its own run or a later one has put it there."""
+        return any(self.submission.id in (e.submission, e.repeats) for e in history.entries)
 
     def text_after(self, said: Iterable[str]) -> str:
         """What the page shows of a response that was cut short, given the texts that are stored."""

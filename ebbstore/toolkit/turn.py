@@ -4,17 +4,22 @@ No run state is saved. After a wait or a retry the run starts again, and its rec
 results and decisions bring it back to where it was.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
 from datetime import timedelta
 from hashlib import sha256
 from itertools import count
 from typing import Any, NamedTuple
 
 from ebbstore.api.attempt import AsyncAttempt
+from ebbstore.api.store import AsyncStore
+from ebbstore.application.runs import execution
 from ebbstore.application.runs.steps import persisting
 from ebbstore.application.writing.appending import Append, Change, RunEntry, entry_of
 from ebbstore.domain import checks, runs
+from ebbstore.domain.errors import InvalidInput
+from ebbstore.domain.generations import thread_of
 from ebbstore.domain.parts import ANSWERED, ASKED
 from ebbstore.domain.records import Entry, NewEntry, Submission, amend, assemble
 from ebbstore.domain.refs import or_scalar
@@ -25,11 +30,6 @@ from ebbstore.toolkit.entries import newest_first
 from ebbstore.toolkit.history import History
 from ebbstore.toolkit.stopped import Stopped
 from ebbstore.toolkit.withheld import held, released
-
-IN_DOUBT = (
-    "This call was interrupted, and may or may not have taken effect. It was not run again. "
-    "Do not repeat it before you have checked, or have asked the user."
-)
 
 
 class Recorded(NamedTuple):
@@ -54,22 +54,50 @@ class Turn:
         self.attempt, self.store, self._execution = attempt, attempt.store, attempt._execution
         self.keep = checks.optional_duration(keep, "keep")
         self._known: dict[str, Recorded] = {}
+        self.is_replay = not self._execution.fence.is_first  # so it may have recorded steps
+        self.tries = [attempt.submission]  # and after `begin` the failed ones that it succeeds
+        self._writes: set[asyncio.Future[None]] = set()
         self.answer = Answer(self)
         timeout = checks.optional_duration(approval_timeout, "approval_timeout")
         self.approvals = Approvals(self, timeout)
 
     @property
-    def is_replay(self) -> bool:
-        """Whether an earlier claim, or the submission that it succeeds, may have recorded steps."""
-        return not self._execution.fence.is_first
+    def thread(self) -> str:
+        """The id by which a framework knows the conversation."""
+        name = self.attempt.submission.conversation
+        return thread_of(name) or name
 
-    async def begin(self) -> None:
-        """Call it first. It learns what was asked and streamed, and hides what a retry voids."""
-        kept = await self.answer.begin()
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """What a framework saves in this block belongs to the turn, and is fenced."""
+        token = execution.current.set(self._execution)
+        self._execution.is_handled = True
+        try:
+            yield
+        finally:
+            execution.current.reset(token)
+
+    def require_thread(self, history: History) -> None:
+        """Frameworks would write elsewhere if the conversation only looks like a thread's."""
+        if history.name != (name := self.attempt.submission.conversation):
+            raise InvalidInput(
+                f"Conversation {name!r} does not hold the thread {history.id!r}. Admit to "
+                f"{history.name!r}, which `conversations.of_thread` gives."
+            )
+
+    async def begin(self, *, again: bool = False) -> None:
+        """Call it first. It learns what was asked and streamed, and hides what a retry voids.
+
+        `again` says that another Turn has run under this very claim, and raised Amended.
+        """
+        own, self.is_replay = self.attempt.submission, self.is_replay or again
+        now = await self.store.submissions.get(own.id) if again else own
+        kept = await self.answer.begin(now.stream_id)
         if self.is_replay:
-            await self.approvals.begin(tries := await tries_of(self.attempt))
-            if self.attempt.number > 1 or tries[1:]:
-                await self._hide_earlier(tries, kept)
+            self.tries = await tries_of(self.store, own)
+            await self.approvals.begin(self.tries)
+            if self.attempt.number > 1 or own.retry_of:
+                await self._hide_earlier(self.tries, kept)
 
     async def _hide_earlier(self, tries: list[Submission], kept: set[str]) -> None:
         """This attempt says it all again. It is not the author, or a rewind would show them."""
@@ -135,6 +163,27 @@ class Turn:
         if not await self.recorded(name):
             await self.write(step=name, result=result)
 
+    async def call(
+        self, name: str, function: Callable[[], Awaitable[object]], *, once: bool = False
+    ) -> Any:
+        """A tool's step, for a framework that saves its results itself. Raises StepInDoubt.
+
+        A call that runs `once` notes its start, for the next turn if this one is stopped.
+        """
+        async with self.step(name, once=once):
+            if found := await self.recorded(name):
+                return found.result
+            if once:
+                await self.write(step=stopped.BEGUN + name, result=True, starts=name)
+            await self.write(step=name, result=(result := await function()))
+            return result
+
+    async def settle(self) -> None:
+        """After a failure: wait for the writes that are under way. They record finished work."""
+        if self._writes:
+            await asyncio.wait(self._writes)
+        await self.answer.settle()
+
     async def write(
         self,
         entries: Sequence[NewEntry] = (),
@@ -163,18 +212,23 @@ class Turn:
             value: Any = held(result) if withheld else or_scalar(result)
             new.append(RunEntry(value, keep=self.keep, hidden=True, step=step, transient=withheld))
         change = Change(new, retract, restore, None, None, starts, unsigned)
-        execution = self._execution
-        runtime, name = execution.runtime, self.attempt.submission.conversation
+        claim = self._execution
+        runtime, name = claim.runtime, self.attempt.submission.conversation
 
         async def write() -> Sequence[Entry]:
-            append = Append(runtime, name, change, execution.fence)
+            append = Append(runtime, name, change, claim.fence)
             appended = await persisting(runtime, append)
             for event in append.events:
-                execution.steps.recorded.note(event)
+                claim.steps.recorded.note(event)
             return history.notice(change, appended) if history else appended.entries
 
-        with execution.operations.writing():
-            return (await runtime.to_the_end(write()))[: len(before) + len(entries)]
+        self._writes.add(done := asyncio.get_running_loop().create_future())
+        try:
+            with claim.operations.writing():
+                return (await runtime.to_the_end(write()))[: len(before) + len(entries)]
+        finally:
+            self._writes.discard(done)
+            done.set_result(None)
 
     async def follow_ups(self, answered: int, response: int, is_recorded: bool) -> int:
         """How many of `attempt.joined` the run has read once it asks for the next response.
@@ -189,11 +243,11 @@ class Turn:
         return int(await self.result(name))
 
 
-async def tries_of(attempt: AsyncAttempt) -> list[Submission]:
-    """Its submission, and then the failed ones that this succeeds."""
-    tries = [attempt.submission]
+async def tries_of(store: AsyncStore, submission: Submission) -> list[Submission]:
+    """The submission, and then the failed ones that it succeeds."""
+    tries = [submission]
     while earlier := tries[-1].retry_of:
-        tries.append(await attempt.store.submissions.get(earlier))
+        tries.append(await store.submissions.get(earlier))
     return tries
 
 

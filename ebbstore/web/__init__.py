@@ -1,11 +1,28 @@
 """Server-sent events for a stream, a submission or a conversation, for the host's own routes."""
 
-try:
-    import sse_starlette  # noqa: F401
-except ImportError as error:
-    raise ImportError("ebbstore.web needs ebbstore's `web` extra. Install it.") from error
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from ebbstore.web.answers import stream_response, submission_response
-from ebbstore.web.conversations import conversation_response
+from ebbstore.integrations.core.event_streams import EventStream
+from ebbstore.web.answers import stream_events, submission_events
+from ebbstore.web.conversations import conversation_events
 
-__all__ = ["conversation_response", "stream_response", "submission_response"]
+if TYPE_CHECKING:
+    from ebbstore.web.responses import conversation_response, stream_response, submission_response
+
+__all__ = [
+    "EventStream",
+    "conversation_events",
+    "conversation_response",
+    "stream_events",
+    "stream_response",
+    "submission_events",
+    "submission_response",
+]
+
+
+def __getattr__(name: str) -> object:
+    """Only the responses need Starlette."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.responses"), name)

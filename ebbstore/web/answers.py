@@ -8,13 +8,11 @@ import re
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Sequence
 
-from starlette.requests import Request
-from starlette.responses import Response
-
 from ebbstore import AsyncStore, Chunk, Ref, Stream, StreamState, ValueExpired
+from ebbstore.integrations.core.event_streams import EventStream, in_both_styles
 from ebbstore.integrations.core.feed import AnswerEvent, Ended, Follower, Result, Started, Waiting
 from ebbstore.integrations.core.reveal import Reveal, describe_waits, for_a_browser
-from ebbstore.web.responses import BadCursor, Events, Frame
+from ebbstore.web.events import BadCursor, Events
 
 _READ_BYTES = 2**18 // 3 * 3  # base64 pads any other size
 _CURSOR = re.compile(
@@ -22,36 +20,40 @@ _CURSOR = re.compile(
 )
 
 
-async def stream_response(
+@in_both_styles
+async def stream_events(
     store: AsyncStore,
-    request: Request,
     id: str,
     *,
+    last_event_id: str | None = None,
     reveal_error: bool = False,
     reveal_tools: bool = False,
-) -> Response:
-    """The stream's chunks, from the request's Last-Event-ID to the stream's end.
+) -> EventStream:
+    """The stream's chunks, from the client's `last_event_id` to the stream's end.
 
     An error's text is sent only with `reveal_error`, and tools' arguments and results only with
     `reveal_tools`, since they may hold anything.
     """
-    return await _StreamEvents(store, id, Reveal(reveal_error, reveal_tools)).response(request)
+    return await _StreamEvents(store, id, Reveal(reveal_error, reveal_tools)).open(last_event_id)
 
 
-async def submission_response(
+@in_both_styles
+async def submission_events(
     store: AsyncStore,
-    request: Request,
     id: str,
     *,
+    last_event_id: str | None = None,
     reveal_error: bool = False,
     reveal_tools: bool = False,
-) -> Response:
-    """The chunks of each attempt in turn, from the request's Last-Event-ID until it settles.
+) -> EventStream:
+    """The chunks of each attempt in turn, from the client's `last_event_id` until it settles.
 
     An error's text is sent only with `reveal_error`, and tools' arguments and results only with
     `reveal_tools`, since they may hold anything.
     """
-    return await _SubmissionEvents(store, id, Reveal(reveal_error, reveal_tools)).response(request)
+    return await _SubmissionEvents(store, id, Reveal(reveal_error, reveal_tools)).open(
+        last_event_id
+    )
 
 
 class _Events(Events):
@@ -71,7 +73,7 @@ class _Events(Events):
         self._at.is_waiting = bool(match[5])
         self._at.held, self.has_ended = int(held) if held.isdigit() else "result", held == "end"
 
-    async def _follow(self) -> AsyncIterator[Frame]:
+    async def _follow(self) -> AsyncIterator[bytes]:
         async for each in self._answer_events():
             match each:
                 case Chunk(type="text"):
@@ -90,7 +92,7 @@ class _Events(Events):
                 case Ended():
                     yield self._end(each.state, each.error)
 
-    async def _result(self, ref: Ref, earlier: Sequence[Stream]) -> Frame:
+    async def _result(self, ref: Ref, earlier: Sequence[Stream]) -> bytes:
         """It replaces all of the client's text, so it starts with that from before the waits."""
         texts = [s.message for s in earlier if s.message and s.message.kind == ref.kind == "text"]
         try:
@@ -100,7 +102,7 @@ class _Events(Events):
         about = {"kind": ref.kind, "media_type": ref.media_type}
         if pieces is None:
             return self._event("result", about | {"content": None, "preview": ref.preview})
-        empty = self._event("result", about | {"content": "", "preview": None}).encode()
+        empty = self._event("result", about | {"content": "", "preview": None})
         head, _, tail = empty.rpartition(b'""')
         # Sent whole, or a ping could land inside it.
         return await asyncio.to_thread(b"".join, [head, b'"', *pieces, b'"', tail])

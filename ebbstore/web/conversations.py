@@ -9,9 +9,6 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
-from starlette.requests import Request
-from starlette.responses import Response
-
 from ebbstore import (
     AsyncStore,
     Change,
@@ -25,11 +22,12 @@ from ebbstore import (
     Value,
     ValueExpired,
 )
+from ebbstore.integrations.core.event_streams import EventStream, in_both_styles
 from ebbstore.integrations.core.reveal import Reveal, describe_waits, for_a_browser
 from ebbstore.toolkit import check_flag, check_name
 from ebbstore.toolkit.entries import newest_first
 from ebbstore.toolkit.withheld import is_blocked
-from ebbstore.web.responses import BadCursor, Events, Frame
+from ebbstore.web.events import BadCursor, Events
 
 _CURSOR = re.compile(r"([0-9a-f]{12})\.([0-9]{1,18}|end)((?:\.[0-9a-f]{32}-[0-9]{1,18})*)")
 _WHOLE_BYTES = 2**20
@@ -37,15 +35,16 @@ _TOGETHER_BYTES = 2**16
 _AHEAD = 64  # events that wait for a slow client
 
 
-async def conversation_response(
+@in_both_styles
+async def conversation_events(
     store: AsyncStore,
-    request: Request,
     conversation: str,
     *,
+    last_event_id: str | None = None,
     outputs: bool = True,
     reveal_error: bool = False,
     reveal_tools: bool = False,
-) -> Response:
+) -> EventStream:
     """The entries, then their changes and live chunks, until the conversation is erased.
 
     Without `outputs`, tool outputs and steps are left out. An error's text is sent only with
@@ -53,7 +52,7 @@ async def conversation_response(
     """
     name, outputs = check_name(conversation, "conversation"), check_flag(outputs, "outputs")
     reveal = Reveal(reveal_error, reveal_tools)
-    return await _ConversationEvents(store, name, outputs, reveal).response(request)
+    return await _ConversationEvents(store, name, outputs, reveal).open(last_event_id)
 
 
 class _ConversationEvents(Events):
@@ -106,7 +105,7 @@ class _ConversationEvents(Events):
         if stream.conversation != self._id or held > stream.chunk_count:
             raise BadCursor
 
-    async def _follow(self) -> AsyncIterator[Frame]:
+    async def _follow(self) -> AsyncIterator[bytes]:
         inbox: asyncio.Queue[Any] = asyncio.Queue(_AHEAD)
         reader = asyncio.create_task(self._read(inbox))
         try:
@@ -156,13 +155,13 @@ class _ConversationEvents(Events):
         except ExceptionGroup as errors:
             await inbox.put(errors.exceptions[0])
 
-    def _chunk(self, stream: str, chunk: Chunk) -> Frame:
+    def _chunk(self, stream: str, chunk: Chunk) -> bytes:
         self._held[stream] = chunk.seq + 1
         data = self._reveal.chunk(chunk.type, chunk.data)
         data = data if chunk.type == "text" else for_a_browser(data)
         return self._event("chunk", {"stream": stream, "type": chunk.type, "data": data})
 
-    async def _changed(self, change: Change) -> Frame:
+    async def _changed(self, change: Change) -> bytes:
         # Only its id, since what is hidden may never have been for the client: a traceback is.
         data = {"id": change.id} if change.retracted else await self._describe(change)
         self._position = change.cursor

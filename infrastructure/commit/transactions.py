@@ -54,7 +54,7 @@ class Transactions:
         if self.closed:
             raise StoreClosed(f"{self.database.name} is closed. Open a new Store.")
         if self._forks not in (_forks, None):
-            raise StoreClosed("This store was opened before fork(). Open a new one in the child.")
+            raise StoreClosed("This was made before fork(). Get it from the store again.")
 
     def require_writable(self) -> None:
         self.require_open()

@@ -7,6 +7,7 @@ from ebbstore.application.queue import submissions
 from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.conversation_events import (
+    ConversationPaused,
     ConversationRewound,
     EntriesRestored,
     VisibilityChanged,
@@ -70,6 +71,12 @@ def rewind(tx: Transaction, name: str, to: str) -> None:
     for id in taken:
         undone.pop(id, None)
     conversation.rewind(tx.now, new_id(), to, place)
+    if conversation.paused:
+        pauses = list(
+            visibility.events_since(tx, conversation.token, place, [ConversationPaused.TOPIC])
+        )
+        if pauses and pauses[-1].submission in turns:
+            conversation.resume(tx.now, new_id())
     tx.save(conversation)
     visibility.show_as(tx, name, taken, visible=False)
     for visible in (False, True):

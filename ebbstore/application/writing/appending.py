@@ -1,6 +1,6 @@
 """Adds a run of entries, and hides or restores others, in one command."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial
@@ -120,9 +120,8 @@ class Append:
         if hidden := [e.id for e, new in zip(added, change.entries, strict=True) if new.hidden]:
             visibility.show_as(tx, name, hidden, visible=False, at_once=True)
         if change.paused is not None:
-            pause: Callable[..., None] = (
-                Conversation.pause if change.paused else Conversation.resume
-            )
+            turn = fence.admitted.originator_id if fence else None
+            pause = partial(Conversation.pause, turn=turn) if change.paused else Conversation.resume
             changes.change(tx, name, pause, work.engine.retention.conversations)
         events, appended = self._report(added, before, tx.conversation(name))
         if change.starts and fence:

@@ -1,11 +1,29 @@
 """Answers the Vercel AI SDK's `useChat` from the host's own routes."""
 
-try:
-    import sse_starlette  # noqa: F401
-except ImportError as error:
-    raise ImportError(f"{__name__} needs ebbstore's `web` extra. Install it.") from error
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from ebbstore.integrations.ai_sdk.requests import ChatRequest, read_chat
-from ebbstore.integrations.ai_sdk.responses import chat_messages, chat_response, resume_response
+from ebbstore.integrations.ai_sdk.requests import ChatRequest, Refused, parse_chat
+from ebbstore.integrations.ai_sdk.routes import chat_events, chat_messages, resume_events
 
-__all__ = ["ChatRequest", "chat_messages", "chat_response", "read_chat", "resume_response"]
+if TYPE_CHECKING:
+    from ebbstore.integrations.ai_sdk.responses import chat_response, read_chat, resume_response
+
+__all__ = [
+    "ChatRequest",
+    "Refused",
+    "chat_events",
+    "chat_messages",
+    "chat_response",
+    "parse_chat",
+    "read_chat",
+    "resume_events",
+    "resume_response",
+]
+
+
+def __getattr__(name: str) -> object:
+    """Only the responses need Starlette."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.responses"), name)

@@ -2,17 +2,16 @@
 
 import json
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing
 from functools import partial
 
-from sse_starlette import EventSourceResponse
-from starlette.types import Message, Receive, Scope, Send
-
-from ebbstore import AsyncStore, Erased, NotFound, StoreClosed, StoreCorrupt, ValueCorrupt
+from ebbstore import AsyncStore, Chunk, Erased, NotFound, StoreClosed, StoreCorrupt, ValueCorrupt
 from ebbstore.integrations.ai_sdk import turns
 from ebbstore.integrations.ai_sdk.encoding import Encoder, Interrupted, error
 from ebbstore.integrations.ai_sdk.parts import UI
-from ebbstore.integrations.core.feed import Follower
+from ebbstore.integrations.core.event_streams import EventStream
+from ebbstore.integrations.core.feed import Follower, Result, Waiting
 from ebbstore.integrations.core.reveal import Reveal
 
 _RESUME = "The answer was interrupted."  # pages match this text
@@ -20,11 +19,22 @@ _RESUME = "The answer was interrupted."  # pages match this text
 logger = logging.getLogger("ebbstore")
 
 
-async def _answer(store: AsyncStore, id: str, reveal: Reveal) -> AsyncIterator[UI]:
-    encoder = Encoder(store, id, partial(turns.written, store), reveal)
-    async for each in Follower(store).submission(id):
-        for chunk in await encoder.add(each):
-            yield chunk
+async def _answer(store: AsyncStore, id: str, reveal: Reveal, seen: int) -> AsyncIterator[UI]:
+    """It ends at a wait for approval, since the client sends its answer only once it has.
+
+    That client's message goes on from the streams that it has `seen`.
+    """
+    encoder, follower = Encoder(store, id, partial(turns.written, store), reveal), Follower(store)
+    async with aclosing(follower.submission(id)) as events:
+        async for each in events:
+            chunks = await encoder.add(each)
+            is_old = follower.part < seen and isinstance(each, Chunk | Result)
+            for chunk in () if is_old else chunks:
+                yield chunk
+            if isinstance(each, Waiting) and (last := encoder.stop_for(each)):
+                for chunk in last:
+                    yield chunk
+                return
 
 
 def _frame(chunk: UI) -> bytes:
@@ -32,39 +42,33 @@ def _frame(chunk: UI) -> bytes:
     return f"data: {json.dumps(chunk)}\n\n".encode()
 
 
-class AnswerResponse(EventSourceResponse):
+def answer_events(
+    store: AsyncStore, ids: Sequence[str], reveal: Reveal, seen: int = 0
+) -> EventStream:
     """The client takes any clean end for success, so an early one is preceded by an error."""
+    last = [_frame(error(_RESUME))]
 
-    def __init__(self, store: AsyncStore, ids: Sequence[str], reveal: Reveal) -> None:
-        headers = {"x-vercel-ai-ui-message-stream": "v1"}
-        super().__init__(self._frames(store, ids, reveal), headers=headers)
-        self._is_whole = False
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def guarded(message: Message) -> None:
-            # A shutdown cancels the frames, and then sends only this closing message.
-            is_last = message["type"] == "http.response.body" and not message.get("more_body")
-            if is_last and not self._is_whole and scope["method"] != "HEAD":
-                message = {**message, "body": _frame(error(_RESUME))}
-            await send(message)
-
-        await super().__call__(scope, receive, guarded)
-
-    async def _frames(
-        self, store: AsyncStore, ids: Sequence[str], reveal: Reveal
-    ) -> AsyncIterator[bytes]:
+    async def frames() -> AsyncGenerator[bytes, None]:
         try:
             for id in ids:
-                async for chunk in _answer(store, id, reveal):
+                chunk: UI = {}
+                async for chunk in _answer(store, id, reveal, seen):
                     # The client stops reading at an error, and a later answer is still to come.
                     if chunk["type"] != "error" or id == ids[-1]:
                         yield _frame(chunk)
+                if chunk.get("finishReason") == "tool-calls":
+                    break  # the later ones are behind it
         except (Interrupted, StoreClosed):
+            yield last.pop()
             return
         except (NotFound, Erased):
             yield _frame(error("The chat was erased."))
         except (ValueCorrupt, StoreCorrupt):
-            logger.exception("The answer to %s cannot be read", id)
+            logger.exception("An answer among %s cannot be read", ids)
             yield _frame(error("The answer is damaged."))
         yield b"data: [DONE]\n\n"
-        self._is_whole = True
+        last.clear()
+
+    events = EventStream.of(frames(), **{"x-vercel-ai-ui-message-stream": "v1"})
+    events.cut_off = lambda: b"".join(last)
+    return events

@@ -11,7 +11,7 @@ from ebbstore.integrations.ai_sdk import turns
 from ebbstore.integrations.ai_sdk.encoding import Encoder
 from ebbstore.integrations.ai_sdk.parts import UI, fold, whole_part
 from ebbstore.integrations.core.feed import AnswerEvent, Ended, kept, unsaid
-from ebbstore.integrations.core.reveal import Reveal
+from ebbstore.integrations.core.reveal import Reveal, for_a_browser
 from ebbstore.toolkit.entries import pages_newest_first
 from ebbstore.toolkit.withheld import is_blocked
 
@@ -41,6 +41,8 @@ async def messages(store: AsyncStore, conversation: str, limit: int, reveal: Rev
             found.append(
                 {"id": turns.message_id(head), "role": head.role or "user", "parts": parts}
             )
+            if head.meta and turns.METADATA in head.meta:
+                found[-1]["metadata"] = for_a_browser(head.meta[turns.METADATA])
         if not submission or submission.joined_to:
             continue
         if submission.state.settled:

@@ -24,6 +24,8 @@ class Parts:
         self.has_text = False
         self._open: str | None = None  # "text" or "reasoning"
         self._count = 0
+        self.approvals: set[str] = set()  # the signals that the page has been asked for
+        self._arguments: dict[str, object] = {}  # of the calls that wait for those
         self._answered: dict[str, bool] = {}  # by tool call
         self._uses = Counter[str]()  # a model may use an id again, but a page has one part for each
 
@@ -36,7 +38,17 @@ class Parts:
             case "approval_request", {"call_id": str(id), "tool": str(name), "arguments": given}:
                 # The call may have come without its arguments, which the user must now judge.
                 call = [self._call(id, name, given)] if self._answered.get(id) is False else []
+                if call and isinstance(signal := data.get("signal"), str):
+                    self.approvals.add(signal)
+                    self._arguments[id] = given
+                    asked = {"approvalId": signal, "toolCallId": self._id(id)}
+                    call.append({"type": "tool-approval-request", **asked})
                 return self._part(*call, _data(type, data))
+            case "approval", {"call_id": str(id), "tool": str(name), "approved": True} if (
+                id in self._arguments
+            ):
+                given = data.get("arguments", self._arguments.pop(id))  # it no longer asks
+                return self._part(self._call(id, name, given), _data(type, data))
             case "approval", {"call_id": str(id), "approved": False} if id in self._answered:
                 refused = self._result(id, {"error": data.get("reason") or "It was not approved."})
                 return self._part(refused, _data(type, data))

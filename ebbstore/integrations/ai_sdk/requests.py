@@ -5,17 +5,20 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, TypeVar
 from urllib.parse import unquote_to_bytes
-
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
 
 from ebbstore import Attachment, Conflict, Erased, InvalidInput, LimitExceeded, NotFound
 from ebbstore.toolkit import check_count, check_name, wrong_type
 
 T = TypeVar("T")
 
+MAX_BYTES = 32 * 2**20
+_Base: Any = (
+    import_module("starlette.exceptions").HTTPException if find_spec("starlette") else Exception
+)
 _STATUSES = {LimitExceeded: 413, InvalidInput: 400, Erased: 410, NotFound: 410, Conflict: 409}
 _JSON_NAMES: dict[type, str] = {dict: "an object", list: "an array", str: "a string"}
 
@@ -30,6 +33,20 @@ class ChatRequest:
     files: tuple[Attachment, ...] = field(repr=False)
     replaces: bool  # an edit, or a call of `regenerate`
     body: dict[str, Any] = field(repr=False)
+    replaced_id: str | None = None  # of the message that an edit replaces, which may be its own
+    metadata: Any = field(default=None, repr=False)
+    approvals: dict[str, Any] = field(default_factory=dict, repr=False)  # answers, by signal
+
+
+class Refused(_Base):  # type: ignore[misc]
+    """A request that is at fault. Answer it with `status_code`, and the text `detail`.
+
+    Where Starlette is installed it is an HTTPException, so that an app there need not catch it.
+    """
+
+    def __init__(self, status_code: int, detail: str) -> None:
+        super().__init__(status_code, detail)
+        self.status_code, self.detail = status_code, detail
 
 
 @contextmanager
@@ -39,27 +56,26 @@ def refusals() -> Iterator[None]:
     except tuple(_STATUSES) as error:
         status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
         # The text may quote a lone surrogate, which a response could not encode.
-        raise HTTPException(status, str(error).encode(errors="replace").decode()) from error
+        raise Refused(status, str(error).encode(errors="replace").decode()) from error
 
 
-async def read_chat(request: Request, *, max_bytes: int = 32 * 2**20) -> ChatRequest:
-    """Raises an HTTPException that names the fault, unless it is a user's message."""
-    max_bytes = check_count(max_bytes, "max_bytes", 1)
+def parse_chat(
+    body: bytes | bytearray, content_type: str | None, *, max_bytes: int = MAX_BYTES
+) -> ChatRequest:
+    """Raises Refused, which names the fault, unless it is a user's message or their approvals."""
+    if not isinstance(body, bytes | bytearray):
+        raise wrong_type("body", "bytes", body)
     # Another site's form can post any other type with the user's cookies.
-    media_type = request.headers.get("content-type", "").partition(";")[0]
-    if media_type.strip().lower() != "application/json":
-        raise HTTPException(415, "The Content-Type must be application/json.")
-    data = bytearray()
-    async for piece in request.stream():
-        data += piece
-        if len(data) > max_bytes:
-            raise HTTPException(413, f"The body has more than {max_bytes} bytes.")
+    if str(content_type).partition(";")[0].strip().lower() != "application/json":
+        raise Refused(415, "The Content-Type must be application/json.")
+    if len(body) > check_count(max_bytes, "max_bytes", 1):
+        raise Refused(413, f"The body has more than {max_bytes} bytes.")
     try:
-        body = json.loads(data)
+        parsed = json.loads(body)
     except (ValueError, RecursionError):
-        raise HTTPException(400, "The body is not JSON.") from None
+        raise Refused(400, "The body is not JSON.") from None
     with refusals():
-        return _chat(_as(dict, body, "The body"))
+        return _chat(_as(dict, parsed, "The body"))
 
 
 def _chat(body: dict[str, Any]) -> ChatRequest:
@@ -69,11 +85,11 @@ def _chat(body: dict[str, Any]) -> ChatRequest:
     if not (messages := _as(list, body.get("messages"), "messages")):
         raise InvalidInput("messages must not be empty.")
     message = _as(dict, messages[-1], "The last message")
-    if message.get("role") != "user":
-        raise InvalidInput(
-            "The last message must be the user's. To answer a run that waits, send it a signal."
-        )
     message_id = check_name(message.get("id"), "The last message's id")
+    if message.get("role") != "user":
+        if not (approvals := dict(_approvals(message))):
+            raise InvalidInput("The last message must be the user's, or answer an approval.")
+        return ChatRequest(id, message_id, "", (), False, body, approvals=approvals)
     texts, files = [], []
     for part in _as(list, message.get("parts"), "The last message's parts"):
         match _as(dict, part, "Each part").get("type"):
@@ -85,8 +101,22 @@ def _chat(body: dict[str, Any]) -> ChatRequest:
                 raise InvalidInput('The type of each part must be "text" or "file".')
     if not any(texts) and not files:
         raise InvalidInput("The last message has no text and no file.")
-    replaces = trigger == "regenerate-message" or body.get("messageId") == message_id
-    return ChatRequest(id, message_id, "\n\n".join(texts), tuple(files), replaces, body)
+    replaced = message_id if trigger == "regenerate-message" else body.get("messageId")
+    replaced = None if replaced is None else check_name(replaced, "messageId")
+    said = "\n\n".join(texts), tuple(files)
+    return ChatRequest(
+        id, message_id, *said, bool(replaced), body, replaced, message.get("metadata")
+    )
+
+
+def _approvals(message: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A part's `input` is the page's word, and is not used."""
+    for part in _as(list, message.get("parts"), "The last message's parts"):
+        if _as(dict, part, "Each part").get("state") == "approval-responded":
+            given = _as(dict, part.get("approval"), "A part's approval")
+            reason = given.get("reason") and _as(str, given["reason"], "An approval's reason")
+            answer = {"approved": given.get("approved") is True, "reason": reason or None}
+            yield check_name(given.get("id"), "An approval's id"), answer
 
 
 def _file(part: dict[str, Any]) -> Attachment:

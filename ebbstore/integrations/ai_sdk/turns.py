@@ -7,13 +7,15 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from ebbstore import AsyncStore, Conflict, Entry, Ref, Submission, Value, ValueExpired
+from ebbstore import AsyncStore, Conflict, Entry, NotFound, Ref, Submission, Value, ValueExpired
 from ebbstore.integrations.ai_sdk.requests import ChatRequest
 from ebbstore.integrations.core import format2_parts
-from ebbstore.toolkit import check_meta
-from ebbstore.toolkit.entries import PAGE, newest_first
+from ebbstore.integrations.core.feed import Follower
+from ebbstore.toolkit import ASKED, check_meta
+from ebbstore.toolkit.entries import PAGE, newest_first, no_sidecars
 
-_MESSAGE_ID = "ai_sdk_id"
+METADATA, _MESSAGE_ID = "ai_sdk_metadata", "ai_sdk_id"
+_REPLACED = "This message has since been replaced or removed. Load the chat again."
 
 
 class _Repeat(Exception):
@@ -25,8 +27,9 @@ async def admit(
 ) -> Submission:
     """A message that is sent twice is admitted once."""
     # With nothing to replace, the page is trying again after a POST that never arrived.
-    old = await _find(store, conversation, chat.message_id) if chat.replaces else None
+    old, is_gone = await _find(store, conversation, chat.replaced_id)
     meta = (check_meta(options.get("meta")) or {}) | {_MESSAGE_ID: chat.message_id}
+    meta |= {} if chat.metadata is None else {METADATA: chat.metadata}
     key = "ai-sdk-" + sha256(json.dumps([chat.message_id, old]).encode()).hexdigest()
     options = options | {"meta": meta}
     write = partial(
@@ -40,8 +43,14 @@ async def admit(
                 if (await write()).position:  # it is 0 in the batch that admits it
                     raise _Repeat
 
+    # Only a repeat of the edit that has replaced it may go on.
+    if is_gone and (await _find(store, conversation, chat.message_id)) in (
+        (None, False),
+        (old, True),
+    ):
+        raise Conflict(_REPLACED)
     try:
-        if old:
+        if old and not is_gone:
             try:
                 await replace(old)
             except Conflict:  # the other request committed in mid-batch
@@ -51,17 +60,43 @@ async def admit(
         raise Conflict("This message's id was already used, for other content.") from error
     shown = await store.conversations.timeline(conversation, after=submission.position - 1, limit=1)
     if [entry.id for entry in shown] != [submission.id]:
-        raise Conflict("This message has since been replaced or removed. Load the chat again.")
+        raise Conflict(_REPLACED)
     return submission
 
 
-async def _find(store: AsyncStore, conversation: str, id: str) -> str | None:
-    async for entry in newest_first(store, conversation, 100):
-        if message_id(entry) == id:
-            if entry.kind != "submission":
-                raise Conflict("Only a message that was submitted can be edited or repeated.")
-            return entry.id
-    return None
+async def _find(store: AsyncStore, conversation: str, id: str | None) -> tuple[str | None, bool]:
+    """The submission that a page knows by this id, and whether it is hidden."""
+    for hidden in (False, True) if id else ():
+        async for entry in newest_first(store, conversation, 100, hidden=hidden):
+            if message_id(entry) == id:
+                if entry.kind != "submission":
+                    raise Conflict("Only a message that was submitted can be edited or repeated.")
+                return entry.id, hidden
+    return None, False
+
+
+async def approve(store: AsyncStore, conversation: str, chat: ChatRequest) -> tuple[str, int]:
+    """Gives the submission, and how many of its streams the page has. A repeat does no harm."""
+    refusal = Conflict("This chat has no call that waits for this approval. Load it again.")
+    try:
+        (turn,) = await store.conversations.fetch(conversation, [chat.message_id], load=no_sidecars)
+    except NotFound:
+        raise refusal from None
+    if turn.kind != "submission" or turn.retracted:
+        raise refusal
+    run, asked = await store.submissions.get(turn.id), dict[str, int]()
+    answer = await Follower(store).streams(run.stream_id)
+    for number, (_, parts) in enumerate(await store.streams.parts(each.id for each in answer), 1):
+        requests = [p.data for p in parts if p.type == ASKED and isinstance(p.data, dict)]
+        asked |= {str(each.get("signal")): number for each in requests}
+    # Format 2 kept no parts.
+    asked |= {w.name: len(answer) for w in run.waits if w.name.startswith("approval:")}
+    if not asked.keys() >= chat.approvals.keys():
+        raise refusal
+    async with store.batch():
+        for name, value in chat.approvals.items():
+            await store.submissions.signal(turn.id, name, value)
+    return turn.id, max(asked[name] for name in chat.approvals)
 
 
 async def to_resume(store: AsyncStore, conversation: str) -> list[str]:

@@ -1,7 +1,7 @@
 """One answer's parts, across attempts and waits, live or long after. Each protocol encodes it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -62,7 +62,7 @@ class Follower:
         stream = await self.store.streams.get(id)
         yield Ended(stream.state, stream.error)
 
-    async def submission(self, id: str) -> AsyncIterator[AnswerEvent]:
+    async def submission(self, id: str) -> AsyncGenerator[AnswerEvent, None]:
         async for submission in self.store.submissions.follow(id):
             if submission.joined_to:
                 async for each in self.submission(submission.joined_to):

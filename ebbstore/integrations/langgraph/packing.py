@@ -15,6 +15,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from ebbstore import Meta, NotFound, Value
 from ebbstore.integrations.core.journal import EntrySpec, Journal, MarkedEntry, RunState
+from ebbstore.integrations.core.sources import repeated_by
 from ebbstore.integrations.core.tool_results import BULK
 from ebbstore.integrations.langgraph import embedded, shapes
 from ebbstore.integrations.langgraph.shapes import ChunkKey, Fingerprints, Key
@@ -241,7 +242,9 @@ class Packer:
                 note["sides"] = sides
         note["fields"] = self._encode(message)
         note["message"] = self._last_message = self._last_message + 1
-        repeats = None if is_output else _REPEATS.get(name)
+        repeats = (
+            None if is_output or name not in _REPEATS else repeated_by(content, _REPEATS[name])
+        )
         self._specs.append(EntrySpec(name, content, note, is_output, None, repeats))
         return self._last_message
 

@@ -15,6 +15,7 @@ from langgraph.checkpoint.base import (
     writes_sort_key,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.types import INTERRUPT, RESUME
 
 from ebbstore import Erased, Meta
 from ebbstore.integrations.core.journal import MarkedEntry, RunState
@@ -203,6 +204,17 @@ class Thread(Contents):
         if self.messages and not self.known and (saved := self.find(ns, id) or self.find("", None)):
             await self.tuple_of(Unpacker(self, serde), saved)
         return Packer(self, serde, self.is_used_by(run))
+
+    async def resumes(self, serde: SerializerProtocol) -> dict[str, int]:
+        """By id, how many values each open interrupt's node has had. Its interrupts share an id."""
+        unpack, counts = Unpacker(self, serde).unpack, dict[str, int]()
+        for saved in filter(None, [self.find(ns, None) for ns in self._checkpoints]):
+            writes = saved.writes.values() if saved.id >= self._head else ()
+            given = {w.task_id: len(await unpack(w.value)) for w in writes if w.channel == RESUME}
+            for write in [each for each in writes if each.channel == INTERRUPT]:
+                for each in await unpack(write.value):
+                    counts[each.id] = max(counts.get(each.id, 0), given.get(write.task_id, 0))
+        return counts
 
     def _lineage(self, saved: SavedCheckpoint, channel: str) -> Iterator[SavedCheckpoint]:
         """The ancestors, nearest first, up to and with one that has the channel's value."""

@@ -14,7 +14,7 @@ from agents import (
 )
 
 from ebbstore import Conflict
-from ebbstore.integrations.core.session_items import Item, describe
+from ebbstore.integrations.core.session_items import Item, describe, fields_of
 from ebbstore.integrations.openai_agents.model_steps import Responses
 from ebbstore.integrations.openai_agents.tool_steps import ToolSteps
 from ebbstore.toolkit.turn import Turn, call_name
@@ -89,10 +89,16 @@ class Approvals:
                 requests.append({"signal": signal, **call})
         if not requests:
             return
-        for decision in await self._turn.approvals.decide(requests):
+        for decision in await self._turn.approvals.decide(requests, replays=True):
             if decided := waiting.get(decision["signal"]):
                 approved = decision["approved"] or await self._tools.has_begun(decision["call_id"])
-                _apply(state, decided, approved, decision["reason"])
+                if (
+                    "arguments" in decision
+                    and fields_of(decided.raw_item)["type"] != "function_call"
+                ):
+                    _apply(state, decided, False, "The arguments of this call cannot be changed.")
+                else:
+                    _apply(state, decided, approved, decision["reason"])
 
     def _name(self, call_id: str, kind: str = "approval") -> str:
         return call_name(kind, self._responses.count, call_id)

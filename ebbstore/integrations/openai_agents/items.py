@@ -149,7 +149,7 @@ class Items(History):
         current = attempt.submission
         if attempt.number == 1 and not current.retry_of and not own:
             return None
-        tries = await tries_of(attempt)
+        tries = await tries_of(self.store, current)
         if not own:
             async for entry in self.newest_first(after=current.position):
                 if writer(entry) == current.id and (entry.attempt or 0) >= attempt.number:

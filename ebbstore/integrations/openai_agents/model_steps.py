@@ -1,5 +1,6 @@
 """Makes each of the model's responses a step, so that a replay asks for none again."""
 
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, cast
@@ -13,6 +14,7 @@ from ebbstore.integrations.openai_agents.guardrails import Guardrails
 from ebbstore.integrations.openai_agents.items import meta_of
 from ebbstore.integrations.openai_agents.turn_session import RESPONSE, TurnSession
 from ebbstore.toolkit import Turn
+from ebbstore.toolkit.turn import call_name
 
 in_tool: ContextVar[bool] = ContextVar("ebbstore tool call", default=False)
 """An agent that runs as a tool inherits the run's models, but is a part of that tool's step."""
@@ -39,13 +41,22 @@ class Responses:
         self.last: list[Item] | None = None  # None until the current response has ended
 
     async def recorded(self, number: int) -> Item | None:
-        """A response, with how the run went on from it."""
-        found = await self._turn.recorded(f"model:{number}")
-        if not (found and found.entries):
-            return found.result if found else None
-        about = meta_of(found.entries[0])[RESPONSE]
+        """A response, with how the run went on from it. Its calls are as they were approved."""
+        if not (found := await self._turn.recorded(f"model:{number}")):
+            return None
+        about = found.result or meta_of(found.entries[0])[RESPONSE]
         output = [unpack(meta_of(entry), entry.value) for entry in found.entries]
+        output = [self._approved(number, item) for item in output or about["response"]["output"]]
         return {**about, "response": about["response"] | {"output": output}}
+
+    def _approved(self, number: int, item: Item) -> Item:
+        if item.get("type") == "function_call":
+            decision = self._turn.approvals.decided.get(
+                call_name("approval", number, item["call_id"])
+            )
+            if decision and "arguments" in decision:
+                return item | {"arguments": json.dumps(decision["arguments"], ensure_ascii=False)}
+        return item
 
     async def next_recorded(self) -> tuple[int, Item | None]:
         """The number of the next response, and the usable part of its record if it has one."""

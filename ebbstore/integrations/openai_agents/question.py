@@ -106,7 +106,6 @@ def _item(parts: list[Part]) -> Item:
 def _block(part: Part) -> Item:
     if isinstance(part, str):
         return {"type": "input_text", "text": part}
-    assert isinstance(part.data, bytes)
     url = f"data:{part.media_type};base64,{base64.b64encode(part.data).decode()}"
     if part.media_type.startswith("image/"):
         return {"type": "input_image", "image_url": url, "detail": "auto"}

@@ -10,6 +10,8 @@ import re
 from typing import Any
 
 from ebbstore import Entry, Meta, Ref
+from ebbstore.integrations.core import large_results
+from ebbstore.integrations.core.large_results import READERS
 from ebbstore.integrations.core.session_items import (
     MARK,
     Item,
@@ -21,7 +23,6 @@ from ebbstore.integrations.core.session_items import (
 from ebbstore.integrations.core.tool_results import expired_text
 from ebbstore.toolkit import MAX_META, json_size
 
-READERS = ("read_output", "search_output")
 # The key of meta under which the captions of a result outlive its images and files.
 _OUTLINE = "openai_outline"
 _MEDIA = ("computer_call_output", "image_generation_call", "video_read_call_output")
@@ -94,10 +95,7 @@ def _expired(meta: Meta, ref: Ref) -> Item:
 def _previewed(meta: Meta, ref: Ref, handle: str, over: int, whole: Item | None) -> Item:
     """`whole` is needed if it may have images or files, since the model must still get those."""
     note = meta[MARK]
-    notice = (
-        f"[This tool output has {ref.size} bytes. Only its start and end are shown. "
-        f'Its handle is "{handle}".]\n'
-    )
+    notice = large_results.notice(ref.size, handle)
     if whole is None or not _has_media(meta, parts := whole["output"]):
         return _shaped(note, notice + ref.preview, ref)
     text = "\n".join(part["text"] for part in parts if is_text(part))

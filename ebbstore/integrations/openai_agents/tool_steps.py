@@ -32,7 +32,8 @@ from ebbstore.integrations.openai_agents.sdk import copy_of
 from ebbstore.integrations.openai_agents.stand_ins import WITHHELD_RESULT
 from ebbstore.integrations.openai_agents.turn_session import TurnSession
 from ebbstore.toolkit import wrong_type
-from ebbstore.toolkit.turn import IN_DOUBT, Turn, call_name
+from ebbstore.toolkit.stopped import IN_DOUBT
+from ebbstore.toolkit.turn import Turn, call_name
 
 _ONCE = "_ebbstore_once"
 _SMALL = 4096

@@ -20,6 +20,7 @@ from ebbstore.integrations.openai_agents.streaming import EventStreamer
 from ebbstore.integrations.openai_agents.tool_steps import ToolSteps
 from ebbstore.integrations.openai_agents.turn_session import TurnSession
 from ebbstore.toolkit import Turn, wrong_type
+from ebbstore.toolkit.approvals import Amended
 
 _OTHER_HISTORY = ("session", "conversation_id", "previous_response_id", "auto_previous_response_id")
 
@@ -51,13 +52,29 @@ async def run_turn(
     _check(agent, config, runner_options)
     if wrap_session is not None and not callable(wrap_session):
         raise wrong_type("wrap_session", "a function", wrap_session)
-    turn = Turn(attempt, keep=keep, approval_timeout=approval_timeout)
+    again = False
+    while True:
+        turn = Turn(attempt, keep=keep, approval_timeout=approval_timeout)
+        await turn.begin(again=again)
+        with suppress(Amended):
+            return await _run(turn, agent, config, preview_over, wrap_session, dict(runner_options))
+        again = True
+
+
+async def _run(
+    turn: Turn,
+    agent: Agent[Any],
+    config: RunConfig,
+    preview_over: int | None,
+    wrap_session: Callable[[Session], Session] | None,
+    runner_options: dict[str, Any],
+) -> RunResultStreaming:
+    attempt = turn.attempt
     guardrails, streamer = Guardrails(config, turn.answer), EventStreamer(turn.answer)
     session = TurnSession(turn, guardrails, preview_over)
     responses = Responses(turn, guardrails, session)
     tools = ToolSteps(turn, session, responses)
     approvals = Approvals(turn, responses, tools)
-    await turn.begin()
     await approvals.begin()
     readers = [] if preview_over is None else output_tools(attempt.store, session.session_id)
     replayable = Replayable(responses, tools, approvals, guardrails, readers, turn.is_replay)
@@ -77,7 +94,7 @@ async def run_turn(
         except BaseException as error:
             run.cancel()
             await tools.settle()
-            await turn.answer.settle()
+            await turn.settle()
             with suppress(EbbstoreError):  # as for a lost lease, which must not hide the cause
                 await session.flush()
                 if guardrails.blames_response(error):

@@ -15,6 +15,7 @@ from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 from ebbstore import Meta, NotFound, ValueExpired
 from ebbstore.integrations.core.journal import EntrySpec, MarkedEntry, RunState
+from ebbstore.integrations.core.sources import repeated_by
 from ebbstore.integrations.core.tool_results import (
     MessageJournal,
     Place,
@@ -120,7 +121,9 @@ def _words(message: Meta, objects: Sequence[object], taken: set[object]) -> Iter
     for index, part in enumerate(message["parts"]):
         repeats = {"user-prompt": "question", "text": "answer"}.get(part["part_kind"])
         if repeats and index not in taken and not is_from_tool(objects[index]):
-            yield Place(["parts", index, "content"], None, repeats=repeats)
+            yield Place(
+                ["parts", index, "content"], None, repeats=repeated_by(part["content"], repeats)
+            )
 
 
 def _results(message: Meta, parent_run: str | None, objects: Sequence[object]) -> Iterator[Place]:

@@ -44,11 +44,14 @@ class EbbConversationStore(ConversationStore):
         """The ebbstore conversation that holds it now."""
         return await self._store.conversations.of_thread(_id(conversation_id))
 
+    async def _use(self, conversation_id: str, work: Callable[[Chat], Awaitable[T]]) -> T:
+        return await self._journals.use(_id(conversation_id), work)
+
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
         async def read(journal: Chat) -> ConversationRecord | None:
             return journal.record()
 
-        if record := await self._journals.use(_id(conversation_id), read):
+        if record := await self._use(conversation_id, read):
             self._hint(conversation_id, *record.branches, record.head_id)
         return record
 
@@ -143,12 +146,12 @@ class EbbConversationStore(ConversationStore):
                 raise ConversationConflict(conversation_id)
             return await journal.save(replace(stored, **details))
 
-        return await self._journals.use(_id(conversation_id), write)
+        return await self._use(conversation_id, write)
 
     async def delete(self, conversation_id: str, *, scope: str | None = None) -> None:
         """Also erases the spilled outputs of a conversation that was never saved."""
         await super().delete(conversation_id, scope=scope)
-        await self._journals.use(_id(conversation_id), Chat.erase_if_unsaved)
+        await self._use(conversation_id, Chat.erase_if_unsaved)
 
     async def delete_record(self, conversation_id: str, *, expected_revision: str) -> None:
         """Erase the conversation. Raises Pinned under a legal hold."""
@@ -163,7 +166,7 @@ class EbbConversationStore(ConversationStore):
                 await journal.save(replace(stored, revision=str(uuid.uuid4())))
             await journal.erase()
 
-        await self._journals.use(_id(conversation_id), delete)
+        await self._use(conversation_id, delete)
 
     async def read_entry(self, entry_id: str) -> ConversationEntry:
         return (await self.read_history(entry_id, limit=1))[0]

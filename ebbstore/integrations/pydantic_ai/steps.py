@@ -1,0 +1,213 @@
+"""The capability that makes each response and each call of a run a step of its turn."""
+
+import copy
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, Tool, messages
+from pydantic_ai import exceptions as errors
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.messages import ModelResponse, ToolCallPart
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.tools import ToolApproved, ToolDefinition, ToolDenied
+from pydantic_core import to_jsonable_python
+
+from ebbstore import Meta, StepInDoubt
+from ebbstore.integrations.pydantic_ai import records
+from ebbstore.integrations.pydantic_ai.previews import Previewing, reader_tools
+from ebbstore.integrations.pydantic_ai.records import KIND
+from ebbstore.toolkit import Turn, wrong_type
+from ebbstore.toolkit.stopped import IN_DOUBT
+from ebbstore.toolkit.turn import call_name
+
+_ONCE = "ebbstore_once"
+
+
+def at_most_once(tool: Tool[Any] | Callable[..., Any]) -> Tool[Any]:
+    """A copy of the tool, of which `run_turn` never starts a call a second time."""
+    if not isinstance(tool, Tool) and not callable(tool):
+        raise wrong_type("tool", "a Tool or a function", tool)
+    marked = copy.copy(tool) if isinstance(tool, Tool) else Tool(tool)
+    marked.metadata = {**(marked.metadata or {}), _ONCE: True}
+    return marked
+
+
+@dataclass
+class Steps(AbstractCapability[Any]):
+    """A response that the run has refused for good gets a second step, and a replay skips it."""
+
+    turn: Turn
+    preview_over: int | None
+    count: int = 0
+    last: ModelResponse | None = None
+    begun: bool = False  # whether a call of the last response has got anywhere
+    _told: set[str] = field(default_factory=set)
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="outermost")
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        return None if self.preview_over is None else Previewing(model, self.preview_over)
+
+    def get_toolset(self) -> Any:
+        return None if self.preview_over is None else reader_tools()
+
+    async def prepare_tools(
+        self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
+    ) -> list[ToolDefinition]:
+        """An agent with no tool of its own has no result to read."""
+        return [] if all(each.name in reader_tools().tools for each in tool_defs) else tool_defs
+
+    async def next_recorded(self) -> tuple[int, Any]:
+        number = self.count + 1
+        while await self.turn.recorded(f"usable:{number}"):
+            number += 1
+        return number, await self.turn.result(f"model:{number}")
+
+    async def discard(self) -> None:
+        """Have a retry ask the model again, unless work has come of its last response."""
+        if self.last and not self.begun and not (await self.next_recorded())[1]:
+            await self.turn.note(f"usable:{self.count}", [])
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
+    ) -> ModelResponse:
+        (self.count, saved), self.last, self.begun = await self.next_recorded(), None, False
+        async with self.turn.step(name := f"model:{self.count}", has_effect=False):
+            response: ModelResponse = (
+                records.load(saved) if saved else await handler(request_context)
+            )
+            if not saved:
+                if response.tool_calls:
+                    self.turn.answer.open()
+                await self.turn.write(step=name, result=records.dump(response))
+        self.last = response
+        return response
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: Any,
+        handler: Any,
+    ) -> Any:
+        signal, live = self._name("approval", call), []
+        if signal in self.turn.approvals.asked and not ctx.tool_call_approved:
+            raise errors.ApprovalRequired  # its answer binds, whatever the tool's rule says now
+
+        async def invoke() -> object:
+            try:
+                live.append(await handler(args))
+            except errors.ToolRetryError as error:
+                return {KIND: "retry", "text": _text(error.tool_retry.content)}
+            except errors.ToolFailedError as error:
+                return {KIND: "failed", "text": _text(error.tool_failed.content)}
+            except (errors.ModelRetry, errors.ToolFailed) as error:
+                kind = "retry" if isinstance(error, errors.ModelRetry) else "failed"
+                return {KIND: kind, "text": error.message}
+            except (errors.ApprovalRequired, errors.CallDeferred) as error:
+                kind = "deferred" if isinstance(error, errors.CallDeferred) else "approval"
+                return {KIND: kind, "metadata": to_jsonable_python(error.metadata, fallback=str)}
+            return records.of_result(live[0])
+
+        name = self._name("approved" if signal in self.turn.approvals.asked else "tool", call)
+        try:
+            record = await self.turn.call(name, invoke, once=_ONCE in (tool_def.metadata or {}))
+        except StepInDoubt:
+            record = {KIND: "failed", "text": IN_DOUBT}
+        self.begun = self.begun or not (isinstance(record, dict) and record.get(KIND) == "retry")
+        return live[0] if live else records.result_of(record)
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults:
+        results, asked, self.begun = DeferredToolResults(), list[Meta](), True
+        for call in requests.approvals:
+            signal, id = self._name("approval", call), call.tool_call_id
+            if signal not in self.turn.approvals.asked and await self._has_ended(call):
+                results.approvals[id] = True  # which replays its result
+            else:
+                about = {
+                    "call_id": id,
+                    "tool": call.tool_name,
+                    "arguments": call.args_as_json_str(),
+                }
+                asked.append({"signal": signal, **about})
+        for decision in await self.turn.approvals.decide(asked) if asked else ():
+            results.approvals[decision["call_id"]] = self._apply(decision)
+        wanted = [
+            {"signal": self._name("result", c), "call_id": c.tool_call_id, "tool": c.tool_name}
+            for c in requests.calls
+        ]
+        values = await self.turn.approvals.inputs(wanted) if wanted else []
+        results.calls = {c.tool_call_id: v for c, v in zip(requests.calls, values, strict=True)}
+        return results
+
+    async def _has_ended(self, call: ToolCallPart) -> bool:
+        try:
+            found = await self.turn.recorded(self._name("tool", call))
+        except StepInDoubt:
+            return True
+        return bool(found and records.part_of(call, found.result))
+
+    def _apply(self, decision: Meta) -> ToolApproved | ToolDenied:
+        if not decision["approved"]:
+            return ToolDenied(decision["reason"]) if decision["reason"] else ToolDenied()
+        if self.last and "arguments" in decision:
+            amend(self.last, decision)
+        return ToolApproved(override_args=decision.get("arguments"))
+
+    def _name(self, kind: str, call: ToolCallPart) -> str:
+        return call_name(kind, self.count, call.tool_call_id)
+
+    async def on_event(self, ctx: RunContext[Any], *, event: messages.AgentStreamEvent) -> None:
+        answer = self.turn.answer
+        match event:
+            case (
+                messages.PartStartEvent(part=messages.TextPart(content=text))
+                | messages.PartDeltaEvent(delta=messages.TextPartDelta(content_delta=text))
+            ):
+                await answer.say(text, (self.count, event.index))
+            case (
+                messages.PartStartEvent(part=messages.ThinkingPart(content=thought))
+                | messages.PartDeltaEvent(
+                    delta=messages.ThinkingPartDelta(content_delta=str(thought))
+                )
+            ):
+                await answer.reason(thought)
+            case messages.FunctionToolCallEvent(part=call) if self._is_new(call):
+                await answer.call(call.tool_call_id, call.tool_name, call.args_as_json_str())
+            case messages.FunctionToolResultEvent(part=part):
+                if getattr(part, "outcome", None) != "success":
+                    answer.failed.add(part.tool_call_id)
+                text = _text(part.content)
+                await answer.result(part.tool_call_id, text, is_stored=text is part.content)
+
+    def _is_new(self, call: ToolCallPart) -> bool:
+        """The event comes again once a call is approved."""
+        is_new = (name := self._name("told", call)) not in self._told
+        self._told.add(name)
+        return is_new
+
+
+def amend(response: ModelResponse, decision: Meta) -> None:
+    """Give a call the arguments with which it was approved."""
+    for call in response.tool_calls:
+        if call.tool_call_id == decision["call_id"]:
+            call.args = decision["arguments"]
+
+
+def _text(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    return json.dumps(
+        to_jsonable_python(content, fallback=str, bytes_mode="base64"), ensure_ascii=False
+    )

@@ -1,0 +1,81 @@
+"""The messages of a turn that was stopped or failed, and so was never saved."""
+
+from typing import Any
+
+from pydantic_ai.messages import (
+    BinaryContent,
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    TextPart,
+    ToolCallPart,
+    ToolReturnPart,
+    UserContent,
+    UserPromptPart,
+)
+
+from ebbstore import AsyncStore, Submission, ValueExpired
+from ebbstore.integrations.core.sources import Sources
+from ebbstore.integrations.pydantic_ai import records
+from ebbstore.integrations.pydantic_ai.steps import amend
+from ebbstore.toolkit import Stopped
+from ebbstore.toolkit.stopped import BEGUN, IN_DOUBT, UNFINISHED
+from ebbstore.toolkit.turn import call_name, tries_of
+
+
+async def prompt(
+    store: AsyncStore, submission: Submission, sources: Sources
+) -> str | list[UserContent]:
+    parts: list[UserContent] = [
+        part if isinstance(part, str) else BinaryContent(part.data, media_type=part.media_type)
+        for part in await sources.question(store, submission)
+    ]
+    return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
+
+
+async def messages(store: AsyncStore, stopped: Stopped, sources: Sources) -> list[ModelMessage]:
+    """Each call gets a result. They have the run's id, by which a retry takes them out again."""
+    submission, steps = stopped.submission, await stopped.steps(store)
+    found: list[ModelMessage] = [
+        ModelRequest([UserPromptPart(await prompt(store, submission, sources))])
+    ]
+    decisions = [
+        each for name, some in steps.items() if name.startswith("decisions:") for each in some
+    ]
+    for name, saved in steps.items():
+        kind, _, number = name.partition(":")
+        if (
+            kind == "model"
+            and f"usable:{number}" not in steps
+            and not isinstance(saved, ValueExpired)
+        ):
+            found.append(response := records.load(saved))
+            for decision in decisions:
+                if "arguments" in decision and decision["signal"].split(":")[1] == number:
+                    amend(response, decision)
+            if results := [_result(call, number, steps, decisions) for call in response.tool_calls]:
+                found.append(ModelRequest(results))
+    said = [p.content for m in found for p in m.parts if isinstance(p, TextPart)]
+    if text := stopped.text_after(said):
+        found.append(ModelResponse([TextPart(text)]))
+    sources |= dict.fromkeys([*said, text], submission.stream_id or submission.id)
+    run_id = (await tries_of(store, submission))[-1].id
+    for message in found:
+        message.run_id = run_id
+    return found
+
+
+def _result(
+    call: ToolCallPart, number: str, steps: dict[str, Any], decisions: list[Any]
+) -> ToolReturnPart:
+    for kind in "approved", "tool":
+        name = call_name(kind, number, call.tool_call_id)
+        if name in steps and (part := records.part_of(call, steps[name])):
+            return part
+        if name not in steps and BEGUN + name in steps:
+            return records.failure(call, IN_DOUBT)
+    signal = call_name("approval", number, call.tool_call_id)
+    refusals = [each for each in decisions if each["signal"] == signal and not each["approved"]]
+    return records.failure(
+        call, refusals[0]["reason"] or "It was denied." if refusals else UNFINISHED
+    )
