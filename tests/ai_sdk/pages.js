@@ -2,7 +2,8 @@
 import { readFileSync } from "node:fs";
 import { createInterface } from "node:readline";
 
-const { AbstractChat, DefaultChatTransport, validateUIMessages } = await import(process.argv[2]);
+const sdk = await import(process.argv[2]);
+const { AbstractChat, DefaultChatTransport, validateUIMessages } = sdk;
 const manual = readFileSync(new URL("../../docs/how-to/serve-usechat.md", import.meta.url), "utf8");
 const isInterruption = eval(manual.match(/const isInterruption =(.*?)\n\n/s)[1]);
 
@@ -14,6 +15,7 @@ class Page extends AbstractChat {
     super({
       id,
       transport: new DefaultChatTransport({ api }),
+      sendAutomaticallyWhen: sdk.lastAssistantMessageIsCompleteWithApprovalResponses,
       state: {
         status: "ready",
         messages,

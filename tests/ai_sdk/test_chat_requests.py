@@ -67,7 +67,7 @@ async def chunks(response):
         (body(messages=[]), "messages must not be empty"),
         (body(messages=["hi"]), "The last message must be an object"),
         (body(role="system"), "must be the user's"),
-        (body(role="assistant"), "send it a signal"),
+        (body(role="assistant"), "or answer an approval"),
         (body(message_id=7), "message's id must be"),
         (body(messages=[{"id": "1", "role": "user", "content": "Q"}]), "parts must be an array"),
         (body("Q"), "Each part must be an object"),
@@ -203,6 +203,6 @@ async def test_a_store_that_closes_interrupts_the_answer(astore):
 async def test_wrong_arguments_are_named(astore, store):
     with pytest.raises(InvalidInput, match="store must be an AsyncStore"):
         await resume_response(store, "chat")
-    with pytest.raises(InvalidInput, match="what read_chat returns"):
+    with pytest.raises(InvalidInput, match="or read_chat returns"):
         await chat_response(astore, body())
     assert (await refusal(resume_response(astore, "x" * 300))).startswith("413")

@@ -53,7 +53,8 @@ def test_a_run_turn_answer_keeps_its_parts(open_page, store, clock, run, case):
     (submission,) = eventually(store.submissions.list)
     agent = careless_agent() if case == "failed" else ops_agent(lambda _: None)
     run(finish, submission.id, agent, case == "approved")
-    live = parts(page.done())
+    page.done()  # which it is at a request for approval
+    live = parts(page.call("resumeStream").done())
     assert len(live) == (3 if case == "failed" else 8)
     for days in 1, 8:
         clock.advance(days=days)
@@ -72,11 +73,13 @@ def test_a_request_for_approval_outlasts_its_chunks(open_page, store, clock, run
     page = open_page().call("resumeStream")
     view = page.until(lambda view: view["messages"][-1].get("metadata", {}).get("waits"))
     deploy, request = parts(view)[-2:]
-    assert (deploy["type"], deploy["state"]) == ("tool-deploy", "input-available")
+    assert (deploy["type"], deploy["state"]) == ("tool-deploy", "approval-requested")
     assert deploy["input"] == {} and request["data"]["arguments"] == "{}"
     assert request["data"]["signal"] == store.submissions.get(id).waiting_for
     run(finish, id, agent)
-    assert [part.get("state", part["type"]) for part in parts(page.done())[-4:]] == [
+    page.done()
+    view = page.call("resumeStream").done()
+    assert [part.get("state", part["type"]) for part in parts(view)[-4:]] == [
         *("output-available", "data-approval_request", "data-approval", "done")
     ]
 
@@ -94,4 +97,5 @@ def test_another_handlers_calls_stay_unseen_and_its_reply_stays(open_page, store
     run(handle)
     clock.advance(minutes=30)
     view = open_page().done()
-    assert said(view["messages"]) == ["go", "Done."] and len(parts(view)) == 1
+    assert said(view["messages"]) == ["go", "Done."]
+    assert [part["type"] for part in parts(view)] == ["data-progress", "text"]

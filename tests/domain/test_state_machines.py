@@ -20,7 +20,7 @@ FIRST = {"originator_id": "0" * 32, "conversation": "chat", "timestamp": START, 
 def text(size):
     measure = Measure("text")
     measure.update(b"x" * size)
-    return measure
+    return [measure]
 
 
 def admitted(**fields):

@@ -107,21 +107,24 @@ def test_closing_under_writers_keeps_exactly_what_was_acknowledged(open_store):
     assert {entry.id for entry in stored} == set(acknowledged)
 
 
-def use_the_parents_store(url, folder):
+def use_the_parents_store(url):
     def child():
-        require_closed(all_calls, "fork")
+        require_closed([writer.flush, attempt.renew], "fork")  # they stay the parent's
+        store.messages.append("c", "user", "the child has its own connections")
         store.close()
 
     with Store(url) as store:
-        all_calls, events = calls(store, folder), store.stats().events
+        store.submissions.admit("c", "go")
+        writer, attempt = store.streams.start("c"), store.submissions.claim("worker")
+        events = store.stats().events
         forked(child)()
         store.messages.append("c", "user", "the parent goes on")
-        assert store.stats().events == events + 1
+        assert store.stats().events == events + 2
         assert store.audit.verify().problems == ()
 
 
-def test_a_store_refuses_a_forked_child_and_goes_on_serving_its_parent(url, tmp_path):
-    in_child(use_the_parents_store, url, tmp_path)
+def test_a_store_opens_anew_in_a_forked_child_and_goes_on_serving_its_parent(url):
+    in_child(use_the_parents_store, url)
 
 
 def outlive_the_parents_store(url):

@@ -76,8 +76,8 @@ class Old:
         self.run("if 'store' in globals(): store.close()")
 
 
-def unpack(folder):
-    archive = subprocess.check_output(["git", "archive", COMMIT], cwd=ROOT)
+def unpack(folder, commit=COMMIT):
+    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return folder.resolve()
 

@@ -14,15 +14,17 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+import pydantic_ai
 import pytest
 from agents import Agent, function_tool
 from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.graph import MessagesState, StateGraph
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from ebbstore import AsyncStore, InvalidInput, LimitExceeded, Store, integrations, toolkit
 from ebbstore.demo.scripted_model import Scripted
-from ebbstore.integrations.ai_sdk import read_chat
+from ebbstore.integrations.ai_sdk import Refused, read_chat
 from ebbstore.integrations.langgraph import EbbSaver
 from ebbstore.integrations.openai_agents import EbbSession
 from ebbstore.integrations.pydantic_ai import EbbConversationStore, EbbOverflowStore
@@ -62,7 +64,16 @@ BY_NAME = {
     "allow_blocking": FLAG,
     "approval_timeout": DURATION.or_none(),
     "attempt": OBJECT,
+    "body": Kind(None, {InvalidInput: [None, 7]}),
+    "bridge": ANY,
     "chat": OBJECT,
+    "config": ANY,
+    "content_type": ANY,
+    "graph": OBJECT,
+    "input": ANY,
+    "last_event_id": ANY,  # any that is not ours counts as none
+    "make": ANY,
+    "scope": ANY,
     "conversation": NAME,
     "keep": DURATION.or_none(),
     "limit": POSITIVE,
@@ -96,6 +107,12 @@ BY_FUNCTION = {
     "check_thread_id": {"value": THREAD},
     "thread_of": {"conversation": NAME},
     "clean_name": {"text": Kind("name", {}, ("n" * 256,), tuple(map(type, VAST)))},
+    "value_size": {"value": ANY},  # of a value that is about to be stored, and is checked then
+    "History": {"id": ANY},
+    "Refused": {"status_code": ANY, "detail": ANY},
+    "chat_events": {"conversation": NAME.or_none()},
+    "stream_events": {"id": ANY},
+    "submission_events": {"id": ANY},
     "json_size": {"value": JSON},
     "wrong_type": {"value": Kind(7, {}, (), tuple(map(type, VAST)))},
     "chat_response": {"conversation": NAME.or_none()},
@@ -111,7 +128,8 @@ def public():
     for module in (import_module(f"ebbstore.{name}") for name in MODULES):
         names = getattr(module, "__all__", [n for n in vars(module) if n.startswith("EbbSess")])
         for name in names:
-            if callable(each := getattr(module, name)) and not dataclasses.is_dataclass(each):
+            each = getattr(module, name)
+            if callable(each) and not dataclasses.is_dataclass(each) and name != "Recorded":
                 yield name, each
 
 
@@ -131,7 +149,26 @@ def body():
 
 
 def is_clear_over_http(error):
-    return is_clear(error.__cause__ if isinstance(error, HTTPException) else error)
+    return is_clear(error.__cause__ if isinstance(error, HTTPException | Refused) else error)
+
+
+def agent_for(function):
+    if "pydantic" in function.__module__:
+        return pydantic_ai.Agent("test")
+    return Agent(name="ops", model=Scripted(lambda _: "Done."))
+
+
+def tool_for(function):
+    def tool() -> str:
+        """Does nothing."""
+        return ""
+
+    return function_tool(tool) if "openai" in function.__module__ else tool
+
+
+def one_node():
+    graph = StateGraph(MessagesState).add_node("say", lambda _: {"messages": [("ai", "Done.")]})
+    return graph.set_entry_point("say").compile()
 
 
 class Host:
@@ -147,14 +184,18 @@ class Host:
 
     def caller(self, name, function, kinds):
         makers = {
-            "agent": lambda: Agent(name="ops", model=Scripted(lambda _: "Done.")),
-            "attempt": lambda: self.run(self.attempt()) if name == "run_turn" else None,
+            "agent": lambda: agent_for(function),
+            "attempt": lambda: self.run(self.attempt()) if name in ("run_turn", "Turn") else None,
+            "body": body,
+            "bridge": lambda: toolkit.Bridge(self.store),
+            "graph": one_node,
+            "make": lambda: toolkit.History,
             "chat": lambda: self.run(read_chat(post(body()))),
             "path": lambda: "chat.json",
             "request": lambda: post(body()),
             "run_config": lambda: {"tracing_disabled": True},
             "store": lambda: self.blocking if name == "import_file" else self.store,
-            "tool": lambda: function_tool(lambda: "", name_override="tool"),
+            "tool": lambda: tool_for(function),
             **dict.fromkeys(["id", "what", "wanted", "default"], lambda: "the thing"),
         }
         good = {each: kind.good for each, kind in kinds.items() if kind}

@@ -28,7 +28,11 @@ from ebbstore.integrations.pydantic_ai import EbbConversationStore, EbbOverflowS
 from tests.support import noise
 
 pytestmark = pytest.mark.anyio
-models.ALLOW_MODEL_REQUESTS = False
+
+
+@pytest.fixture(autouse=True)
+def no_real_model(monkeypatch):
+    monkeypatch.setattr(models, "ALLOW_MODEL_REQUESTS", False)
 
 
 @pytest.fixture

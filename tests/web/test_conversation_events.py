@@ -116,7 +116,7 @@ async def test_errors_tracebacks_and_large_outputs_stay_on_the_server(astore, co
         assert [value for *_, value in brief(events)] == ["Q", *[None] * (count - 2), "last"]
 
 
-async def test_a_typed_chunk_forges_no_event_and_a_late_client_gets_only_text(astore, clock):
+async def test_a_typed_chunk_forges_no_event_and_outlives_the_chunks(astore, clock):
     async with astore.streams.start("chat") as writer:
         await writer.emit("end\nevent: end", {"state": "completed"})
         await writer.append("text")

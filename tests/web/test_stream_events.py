@@ -214,7 +214,7 @@ def test_without_the_extra_the_import_names_it():
         import sys
         sys.modules["sse_starlette"] = None
         try:
-            import ebbstore.web
+            from ebbstore.web import stream_response
         except ImportError as error:
             print(error)
     """

@@ -115,7 +115,7 @@ class Append:
             if signed := [id for id in ids if not change.unsigned or id not in change.unsigned]:
                 visibility.show(tx, name, signed, fence, visible=visible)
             if len(signed) < len(ids):
-                visibility.show(tx, name, ids, visible=visible)
+                visibility.show_as(tx, name, ids, visible=visible)
         added = [work.adding(d if fence else _of_no_turn(d))(tx) for d in made]
         if hidden := [e.id for e, new in zip(added, change.entries, strict=True) if new.hidden]:
             visibility.show_as(tx, name, hidden, visible=False, at_once=True)
