@@ -20,10 +20,15 @@ _PAGE, _MOST = 4, 100
 
 
 class Stopped(NamedTuple):
-    """`parts` are those of its answer, as far as that came."""
+    """`parts` are those of its answer, as far as that came. `is_asked` unless it is retracted."""
 
     submission: Submission
     parts: list[Chunk]
+    is_asked: bool = True
+
+    @property
+    def text(self) -> str:
+        return "".join([part.data for part in self.parts if part.type == "text"])
 
     async def steps(self, store: AsyncStore) -> dict[str, Any]:
         """Its steps' results by name, in order. One that has expired gives its ValueExpired."""
@@ -37,11 +42,12 @@ class Stopped(NamedTuple):
 
     def is_in(self, history: History) -> bool:
         """Whether its own run or a later one has put it there."""
-        return any(self.submission.id in (e.submission, e.repeats) for e in history.entries)
+        own = {self.submission.id, self.submission.stream_id} - {None}
+        return any(e.submission in own or e.repeats in own for e in history.entries)
 
     def text_after(self, said: Iterable[str]) -> str:
         """What the page shows of a response that was cut short, given the texts that are stored."""
-        text, stored = "".join([part.data for part in self.parts if part.type == "text"]), [*said]
+        text, stored = self.text, [*said]
         for each in stored:
             text = text.partition(each)[2] if each and each in text else text
         text = text.removeprefix("\n\n")
@@ -50,18 +56,27 @@ class Stopped(NamedTuple):
 
 async def before(own: Submission, history: History) -> list[Stopped]:
     """Those of its queue since the last that completed, oldest first."""
-    store, shown = history.store, {e.id for e in history.timeline if e.kind == "stream"}
-    ids = [e.id for e in history.timeline if e.kind == "submission" and e.position < own.position]
+    store = history.store
+    told = [e for e in history.timeline if e.kind in ("stream", "submission")]
+    shown = {entry.id for entry in told}
+    # A stream stands for a question that was retracted.
+    heads = [e for e in told if e.submission not in shown or e.id == e.submission]
+    later = {e.id for e in heads if e.kind == "submission" and e.position >= own.position}
+    ids = [*dict.fromkeys(e.submission for e in heads if e.submission and e.id not in later)]
     found: list[Submission] = []
     while ids and len(found) < _MOST:
         ids, page = ids[:-_PAGE], await store.submissions.get_many(ids[-_PAGE:])
         for each in sorted(page.values(), key=lambda each: -each.position):
-            if each.queue == own.queue and each.state is SubmissionState.COMPLETED:
+            if each.queue != own.queue or each.position > own.position:
+                continue
+            if each.state is SubmissionState.COMPLETED:
                 ids = []
                 break
-            if each.queue == own.queue and each.state.settled:
+            if each.state.settled:
                 found.append(each)
-    return [Stopped(each, await _parts(store, each, shown)) for each in reversed(found)]
+    retried = {each.retry_of for each in (own, *found)}
+    found = [each for each in reversed(found) if each.id in shown or each.id not in retried]
+    return [Stopped(each, await _parts(store, each, shown), each.id in shown) for each in found]
 
 
 async def _parts(store: AsyncStore, submission: Submission, shown: set[str]) -> list[Chunk]:

@@ -127,7 +127,7 @@ def test_by_default_a_tools_part_has_only_its_name_and_state(open_page, claim):
                 "state": "output-error",
                 "errorText": "The call did not succeed.",
             },
-            call | done | {"toolCallId": "c", "input": {"query": "c"}, "approval": {"id": "s"}},
+            call | done | {"toolCallId": "c", "input": {"query": "c"}},
             {"type": "data-approval_request", "data": request},
         ]
         each.validate()

@@ -24,7 +24,7 @@ def text(size):
 
 
 def admitted(**fields):
-    ref, _ = text(1).describe("ref")
+    ref, _ = text(1)[0].describe("ref")
     return Submission.begin(
         SubmissionAdmitted(**FIRST, ref=ref, max_attempts=2, timeout=HOUR, **fields)
     )

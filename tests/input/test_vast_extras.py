@@ -129,7 +129,11 @@ def public():
         names = getattr(module, "__all__", [n for n in vars(module) if n.startswith("EbbSess")])
         for name in names:
             each = getattr(module, name)
-            if callable(each) and not dataclasses.is_dataclass(each) and name != "Recorded":
+            if (
+                callable(each)
+                and not dataclasses.is_dataclass(each)
+                and not hasattr(each, "_fields")
+            ):
                 yield name, each
 
 
@@ -187,6 +191,7 @@ class Host:
             "agent": lambda: agent_for(function),
             "attempt": lambda: self.run(self.attempt()) if name in ("run_turn", "Turn") else None,
             "body": body,
+            "content_type": lambda: "application/json",
             "bridge": lambda: toolkit.Bridge(self.store),
             "graph": one_node,
             "make": lambda: toolkit.History,

@@ -425,7 +425,7 @@ def test_the_host_may_use_the_conversation_too(store):
     store.conversations.retract("chat", *[entry.id for entry in later])
     assert graph.get_state(thread()).values["messages"] == first
     assert len(ask(graph)) == 8
-    store.conversations.retract("chat", said(store)[1].id)
+    store.conversations.retract("chat", said(store)[2].id)
     left = saver.get_tuple(thread()).checkpoint["channel_values"]["messages"]
     assert [m.type for m in left] == ["human", "human", "ai", "human", "ai", "tool", "ai"]
     assert "removed" in left[1].content  # the call, whose result has gone with it

@@ -150,7 +150,8 @@ async def test_an_export_is_imported_whole(chat, astore, kind, url, clock, tmp_p
     with Store(tmp_path / "new.db") as new:
         import_file(new, tmp_path / "ada.jsonl")
     async with AsyncStore(tmp_path / "new.db") as new:
-        assert await said(moved := kind(new)) == await said(chat)
+        moved = kind(new)
+        assert await said(moved) == await said(chat)
         assert "has expired" in await moved.text()
         await say(moved, "#fourth")
         assert await said(moved) == await said(chat) + dialogue("#fourth")

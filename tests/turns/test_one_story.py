@@ -99,7 +99,8 @@ class Chat:
 async def test_the_page_and_the_model_agree(astore, clock, provider, handler_with, seed):
     draw, handler = random.Random(seed), handler_with(ops(lambda _: None))
     chat = Chat(astore, clock, provider, handler, draw)
-    events = "send send send queue edit stop approve approve retract cut_off expire".split()
+    events = ["send"] * 3 + ["queue", "edit", "stop", "approve", "approve", "retract"]
+    events += ["cut_off", "expire"]
     for event in (happened := draw.choices(events, k=12)):
         await getattr(chat, event)()
     await chat.stop()

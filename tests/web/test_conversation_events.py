@@ -124,4 +124,4 @@ async def test_a_typed_chunk_forges_no_event_and_outlives_the_chunks(astore, clo
     typed = ("typed", {"type": "end\nevent: end", "data": {"state": "completed"}})
     assert await (await read()).read() == [typed, *chunks("text"), end("completed")]
     clock.advance(days=1)
-    assert await (await read()).read() == [result("text"), end("completed")]
+    assert await (await read()).read() == [typed, result("text"), end("completed")]

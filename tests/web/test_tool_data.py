@@ -108,9 +108,7 @@ async def test_a_reload_during_a_wait_shows_what_is_to_be_approved(astore, clock
     while not sent or sent[-1]["type"] != "data-approval_request":
         sent.append(json.loads((await anext(frames)).removeprefix(b"data: ")))
     await frames.aclose()
-    call, asked = sent[-3:-1]
-    assert asked["type"] == "tool-approval-request"
-    assert call["input"] == json.loads(sent[-1]["data"]["arguments"]) == {"order": "order-7"}
+    assert sent[-2]["input"] == json.loads(sent[-1]["data"]["arguments"]) == {"order": "order-7"}
     assert secrets_in(sent) == ()
 
 

@@ -55,9 +55,9 @@ class Encoder:
 
     def stop_for(self, waiting: Waiting) -> list[UI]:
         """The last chunks of a response, if the run waits for an approval from the page."""
-        if self._parts.approvals.isdisjoint(wait.name for wait in waiting.waits):
+        if not (asked := self._parts.ask(wait.name for wait in waiting.waits)):
             return []
-        return [*self._parts.close(), {"type": "finish", "finishReason": "tool-calls"}]
+        return [*self._parts.close(), *asked, {"type": "finish", "finishReason": "tool-calls"}]
 
     def _chunk(self, type: str, data: object) -> list[UI]:
         return self._parts.add(type, self._reveal.chunk(type, data))

@@ -24,7 +24,7 @@ class Parts:
         self.has_text = False
         self._open: str | None = None  # "text" or "reasoning"
         self._count = 0
-        self.approvals: set[str] = set()  # the signals that the page has been asked for
+        self._approvals: dict[str, str] = {}  # by signal, the calls that the page may approve
         self._arguments: dict[str, object] = {}  # of the calls that wait for those
         self._answered: dict[str, bool] = {}  # by tool call
         self._uses = Counter[str]()  # a model may use an id again, but a page has one part for each
@@ -39,10 +39,7 @@ class Parts:
                 # The call may have come without its arguments, which the user must now judge.
                 call = [self._call(id, name, given)] if self._answered.get(id) is False else []
                 if call and isinstance(signal := data.get("signal"), str):
-                    self.approvals.add(signal)
-                    self._arguments[id] = given
-                    asked = {"approvalId": signal, "toolCallId": self._id(id)}
-                    call.append({"type": "tool-approval-request", **asked})
+                    self._approvals[signal], self._arguments[id] = self._id(id), given
                 return self._part(*call, _data(type, data))
             case "approval", {"call_id": str(id), "tool": str(name), "approved": True} if (
                 id in self._arguments
@@ -59,6 +56,14 @@ class Parts:
             case "tool_result", {"call_id": str(id), "tool": str(name)}:  # the call has expired
                 return self._part(self._call(id, name, None), self._result(id, data))
         return self._part(_data(type, data))
+
+    def ask(self, signals: Iterable[str]) -> list[UI]:
+        """Only for what a run waits for now: a replayed request would never get its answer."""
+        return [
+            {"type": "tool-approval-request", "approvalId": signal, "toolCallId": id}
+            for signal in signals
+            if (id := self._approvals.get(signal))
+        ]
 
     def whole(self, ref: Ref, value: Value) -> list[UI]:
         if isinstance(value, str):

@@ -95,7 +95,9 @@ class Unpacker:
         thread, number = self._thread, abs(signed)
         if number not in thread.messages:  # it was retracted
             self._has_gaps = True
-            return shapes.removed(thread.ids.get(number) if signed > 0 else None)
+            gap = shapes.removed(thread.ids.get(number) if signed > 0 else None)
+            thread.known[self._prints.key(gap)] = signed  # so that a restore fills it everywhere
+            return gap
         items = thread.entries_of(number)
         note, is_lasting = items[0].note, "content" in items[0].note
         message = await self._decode(note["fields"])

@@ -49,7 +49,7 @@ async def messages(
         is_stored = each.submission.id in stored or any(
             getattr(m, "id", "") == asked.id for m in state
         )
-        found += [] if is_stored else [asked]
+        found += [] if is_stored or not each.is_asked else [asked]
         start = next(
             (n for n, m in enumerate(state) if getattr(m, "id", "") == asked.id), len(state)
         )

@@ -33,11 +33,12 @@ async def _lacking(stopped: Stopped, items: Items, written: list[Entry]) -> list
     host = [e for e in later if e.submission == submission.joined_to and question.is_marker(e)]
     if is_cleared or (submission.joined_to and host and not host[0].repeats):
         return []
-    if own and not any(question.is_marker(entry) and not entry.retracted for entry in own):
+    is_kept = any(question.is_marker(entry) and not entry.retracted for entry in own)
+    if own and stopped.is_asked and not is_kept:
         return []
     replies = [e for e in own if e.role == "session" and meta_of(e).get(MARK) == {}]
     said = [session_items.text_of(await items.read(entry)) for entry in replies]
-    lacking = [] if own else [question.marker(submission)]
+    lacking = [] if own or not stopped.is_asked else [question.marker(submission)]
     if text := stopped.text_after(said):
         half = {"content": text, "role": "assistant"}
         lacking.append(Packed(False, "session", half, {MARK: {}}, "answer"))

@@ -12,6 +12,7 @@ from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.tools import ToolApproved, ToolDefinition, ToolDenied
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 from pydantic_core import to_jsonable_python
 
 from ebbstore import Meta, StepInDoubt
@@ -57,6 +58,19 @@ class Steps(AbstractCapability[Any]):
 
     def get_toolset(self) -> Any:
         return None if self.preview_over is None else reader_tools()
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
+        return _Replaying(toolset, self) if self.turn.is_replay else None
+
+    async def finished_tools(self) -> set[str]:
+        """Those that the next response called, if that is recorded and so are their results."""
+        number, saved = await self.next_recorded()
+        return {
+            call.tool_name
+            for call in (records.load(saved).tool_calls if saved else ())
+            for kind in ("tool", "approved")
+            if await self._has_ended(call, call_name(kind, number, call.tool_call_id))
+        }
 
     async def prepare_tools(
         self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
@@ -132,7 +146,9 @@ class Steps(AbstractCapability[Any]):
         results, asked, self.begun = DeferredToolResults(), list[Meta](), True
         for call in requests.approvals:
             signal, id = self._name("approval", call), call.tool_call_id
-            if signal not in self.turn.approvals.asked and await self._has_ended(call):
+            if signal not in self.turn.approvals.asked and await self._has_ended(
+                call, self._name("tool", call)
+            ):
                 results.approvals[id] = True  # which replays its result
             else:
                 about = {
@@ -151,9 +167,9 @@ class Steps(AbstractCapability[Any]):
         results.calls = {c.tool_call_id: v for c, v in zip(requests.calls, values, strict=True)}
         return results
 
-    async def _has_ended(self, call: ToolCallPart) -> bool:
+    async def _has_ended(self, call: ToolCallPart, step: str) -> bool:
         try:
-            found = await self.turn.recorded(self._name("tool", call))
+            found = await self.turn.recorded(step)
         except StepInDoubt:
             return True
         return bool(found and records.part_of(call, found.result))
@@ -196,6 +212,19 @@ class Steps(AbstractCapability[Any]):
         is_new = (name := self._name("told", call)) not in self._told
         self._told.add(name)
         return is_new
+
+
+@dataclass
+class _Replaying(WrapperToolset[Any]):
+    """Stands in for the tools that a deploy has removed, so that their finished calls replay."""
+
+    steps: Steps
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = await super().get_tools(ctx)
+        removed = await self.steps.finished_tools() - tools.keys()
+        stand_ins = [Tool.from_schema(dict, name, "", {"type": "object"}) for name in removed]
+        return tools | await FunctionToolset[Any](stand_ins, max_retries=1).get_tools(ctx)
 
 
 def amend(response: ModelResponse, decision: Meta) -> None:

@@ -65,6 +65,9 @@ async def run_turn(
     if not isinstance(result.output, str | None) and steps.last and steps.last.tool_calls:
         # The model gave it as the arguments of a call, so no text has told it.
         await turn.answer.say(as_text(to_jsonable_python(result.output, fallback=str)), "output")
+    saved = chat.messages[: chat.new_message_index]
+    if result.all_messages()[: len(saved)] != saved:  # as when it has merged two requests
+        await chats._use(turn.thread, sources.recall)
     with sources.current(), turn.current():
         await chats.save(
             replace(result.conversation, new_message_index=chat.new_message_index), scope=scope

@@ -19,6 +19,7 @@ from ebbstore.integrations.core.sources import Sources
 from ebbstore.integrations.pydantic_ai import records
 from ebbstore.integrations.pydantic_ai.steps import amend
 from ebbstore.toolkit import Stopped
+from ebbstore.toolkit.questions import REMOVED
 from ebbstore.toolkit.stopped import BEGUN, IN_DOUBT, UNFINISHED
 from ebbstore.toolkit.turn import call_name, tries_of
 
@@ -36,9 +37,8 @@ async def prompt(
 async def messages(store: AsyncStore, stopped: Stopped, sources: Sources) -> list[ModelMessage]:
     """Each call gets a result. They have the run's id, by which a retry takes them out again."""
     submission, steps = stopped.submission, await stopped.steps(store)
-    found: list[ModelMessage] = [
-        ModelRequest([UserPromptPart(await prompt(store, submission, sources))])
-    ]
+    asked = await prompt(store, submission, sources) if stopped.is_asked else REMOVED
+    found: list[ModelMessage] = [ModelRequest([UserPromptPart(asked)])]
     decisions = [
         each for name, some in steps.items() if name.startswith("decisions:") for each in some
     ]
@@ -50,6 +50,9 @@ async def messages(store: AsyncStore, stopped: Stopped, sources: Sources) -> lis
             and not isinstance(saved, ValueExpired)
         ):
             found.append(response := records.load(saved))
+            for part in response.parts:
+                if isinstance(part, TextPart) and part.content not in stopped.text:
+                    part.content = REMOVED  # with its stream
             for decision in decisions:
                 if "arguments" in decision and decision["signal"].split(":")[1] == number:
                     amend(response, decision)
@@ -59,6 +62,7 @@ async def messages(store: AsyncStore, stopped: Stopped, sources: Sources) -> lis
     if text := stopped.text_after(said):
         found.append(ModelResponse([TextPart(text)]))
     sources |= dict.fromkeys([*said, text], submission.stream_id or submission.id)
+    sources[REMOVED] = submission.id
     run_id = (await tries_of(store, submission))[-1].id
     for message in found:
         message.run_id = run_id
