@@ -56,6 +56,7 @@ class Conversation:
     reserved: bool = False  # for a deleted thread, which has not gone on yet
     final: bool = False  # its erasure has ended its thread too
     retained: bool = False  # its retention has been set, though perhaps to never
+    ranked: bool = False  # a submission of its has had a priority
     keep_idle: timedelta | None = None
     erase_at: datetime | None = None
     revision: int = 0
@@ -74,7 +75,11 @@ class Conversation:
         if isinstance(event, EntryAdded):
             self.active_at = max(self.active_at, event.timestamp)
             self.entries += 1
-            self.unsettled += isinstance(event, SubmissionAdmitted)
+            if isinstance(event, SubmissionAdmitted):
+                self.unsettled, self.ranked = (
+                    self.unsettled + 1,
+                    self.ranked or bool(event.priority),
+                )
         elif isinstance(event, SubmissionSettled):
             self.unsettled -= 1
         elif isinstance(event, events.VisibilityChanged):
@@ -93,7 +98,7 @@ class Conversation:
             self.condemned, self.keep_idle, self.erase_at = True, None, event.timestamp
         elif isinstance(event, events.ConversationErased):
             self.active_at, self.entries, self.unsettled, self.erased = None, 0, 0, True
-            self.condemned = self.paused = self.reserved = self.retained = False
+            self.condemned = self.paused = self.reserved = self.retained = self.ranked = False
             self.keep_idle, self.erase_at, self.final = None, None, event.final
             self.revision = 0
 
@@ -194,6 +199,11 @@ class Conversation:
         if self.paused:
             self._trigger(events.ConversationResumed, now, event_id)
 
+    def note(self, what: type[Event], now: datetime, event_id: str, **fields: Any) -> None:
+        """Add an event of which the conversation has no rule."""
+        self.require_writable()
+        self._trigger(what, now, event_id, **fields)
+
     def reserve(self, now: datetime, event_id: str) -> None:
         self._trigger(events.ConversationReserved, now, event_id)
 
@@ -202,7 +212,7 @@ class Conversation:
         return self.paused or self.unsettled > 0
 
     def is_over(self, now: datetime) -> bool:
-        """Whether the tick erases it, unless a stream or a child's parent is live."""
+        """Whether the tick erases it, unless it has a schedule, or a stream or a parent is live."""
         is_due = self.erase_at is not None and self.erase_at <= now
         return self.condemned or (is_due and not self.pinned and not self.has_live_work)
 
@@ -239,9 +249,10 @@ class Conversation:
             raise Conflict(f"Conversation {target.id!r} exists already. Fork to a new id.")
         target._trigger(events.ConversationForked, now, event_id, sources=(*sources, self.token))
 
-    def is_idle(self, since: datetime, streaming: bool) -> bool:
+    def is_idle(self, since: datetime, is_live: bool) -> bool:
+        """It `is_live` if it has an open stream or a schedule."""
         is_recent = self.active_at and self.active_at > since
-        return not (self.has_live_work or streaming or is_recent)
+        return not (self.has_live_work or is_live or is_recent)
 
     def erase(
         self,
@@ -249,7 +260,7 @@ class Conversation:
         event_id: str,
         name_hash: str,
         idle_since: datetime | None,
-        streaming: bool,
+        is_live: bool,
         *,
         final: bool = True,
     ) -> None:
@@ -258,7 +269,7 @@ class Conversation:
         if not self.active_at:
             raise NotFound(f"There is no conversation {self.id!r}. Nothing was erased.")
         self.require_unpinned()
-        if idle_since and not self.is_idle(idle_since, streaming):
+        if idle_since and not self.is_idle(idle_since, is_live):
             raise Conflict(f"Conversation {self.id!r} is no longer idle, and was not erased.")
         fields = {"conversation": "", "name_hash": name_hash, "final": final}
         self._trigger(events.ConversationErased, now, event_id, **fields)

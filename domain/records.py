@@ -113,6 +113,7 @@ class Submission:
     retry_of: str | None = None
     traceback: Ref | None = None
     retry_error: str | None = None  # why it is queued for another attempt
+    priority: int = 0
 
     @property
     def waiting_for(self) -> str | None:
@@ -335,7 +336,8 @@ class Verification:
 class QueueStats:
     """Each unsettled submission is in one count. `oldest` is the age of the first of them.
 
-    `failed` counts the failures, including those that were retried.
+    `failed` counts the failures, including those that were retried. `held_by` is the limit that
+    holds back runnable ones: "paused", "concurrency", "rate" or "per_owner".
     """
 
     name: str
@@ -349,11 +351,12 @@ class QueueStats:
     retrying: int = 0  # after a requeue with a delay
     failed: int = 0
     oldest: timedelta | None = None
+    held_by: str | None = None
 
     @property
     def counts(self) -> dict[str, int]:
         """The unsettled, by whether they run and why not."""
-        return {k: v for k, v in vars(self).items() if k not in ("name", "failed", "oldest")}
+        return {k: v for k, v in vars(self).items() if isinstance(v, int) and k != "failed"}
 
     @property
     def unsettled(self) -> int:

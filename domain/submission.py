@@ -21,7 +21,7 @@ MAX_JOINED = 100
 TIMED_OUT = "The submission ran past its deadline."
 _UNSET = (
     *("lease_until", "deadline", "abort_at", "stream_id", "joined_to"),
-    *("claimed", "suspension", "outcome"),
+    *("claimed", "suspension", "outcome", "spared"),
 )
 _INITIAL = {"attempts": 0, **dict.fromkeys(_UNSET)}
 
@@ -42,6 +42,7 @@ class Terms(NamedTuple):
     not_before: datetime | None = None
     parent: str | None = None
     trace: str | None = None
+    priority: int = 0
 
 
 class Fence(NamedTuple):
@@ -68,6 +69,7 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
     if TYPE_CHECKING:
         state: State
         attempts: int
+        spared: int | None  # how many of those do not count
         lease_until: datetime | None
         deadline: datetime | None
         abort_at: datetime | None
@@ -101,6 +103,7 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
             max_attempts=terms.max_attempts,
             timeout=terms.timeout,
             queue=terms.queue,
+            priority=terms.priority or None,
             not_before=terms.not_before if terms.not_before and terms.not_before > now else None,
             parent=terms.parent,
             trace=terms.trace,
@@ -149,15 +152,30 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
         if self.state is State.UNREADY:
             self._trigger(events.SubmissionReadied, now)
 
-    def claim(self, now: datetime, owner: str, lease: timedelta) -> bool:
-        """Start or resume an attempt, unless the deadline passed while it was queued."""
+    @property
+    def max_attempts(self) -> int:
+        return self.origin.max_attempts + (self.spared or 0)
+
+    def claim(
+        self,
+        now: datetime,
+        owner: str,
+        lease: timedelta,
+        held: timedelta | None = None,
+        counts_until: datetime | None = None,
+    ) -> bool:
+        """Start or resume an attempt, unless the deadline passed while it was queued.
+
+        The deadline moves by as long as a limit may have `held` it back.
+        """
         self._require(State.QUEUED, "claimed")
         if self.not_before and now < self.not_before:
             raise Conflict(f"Submission {self.id} cannot be claimed before {self.not_before}.")
-        if self._give_up(now):
+        moved = self.deadline + held if self.deadline and held else self.deadline
+        if self._give_up(now, deadline=moved):
             return False
         waited = self.suspension
-        deadline = self.deadline or now + (waited.time_left if waited else self.origin.timeout)
+        deadline = moved or now + (waited.time_left if waited else self.origin.timeout)
         self._trigger(
             events.SubmissionClaimed,
             now,
@@ -166,6 +184,7 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
             lease_until=min(now + lease, deadline + GRACE),
             deadline=deadline,
             stream_id=waited and waited.stream_id,
+            counts_until=counts_until,
         )
         return True
 
@@ -246,12 +265,17 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
         return not (self.abort_at or self._reason_to_fail(now, now + delay))
 
     def requeue(
-        self, now: datetime, delay: timedelta | None = None, error: str | None = None
+        self,
+        now: datetime,
+        delay: timedelta | None = None,
+        error: str | None = None,
+        spend: bool = True,
     ) -> None:
         self._require(State.RUNNING, "requeued")
         not_before = now + delay if delay else None
-        if not self._give_up(now, not_before):
-            fields = {"not_before": not_before, "error": error}
+        if not self._give_up(now, not_before, spend=spend):
+            spared = None if spend else (self.spared or 0) + 1
+            fields = {"not_before": not_before, "error": error, "spared": spared}
             self._trigger(events.SubmissionRequeued, now, lapsed=False, **fields)
 
     def start_step(self, now: datetime, name: str) -> None:
@@ -339,19 +363,26 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
         if self.state is not state:
             raise Conflict(f"Submission {self.id} is {self.state} and cannot be {done}.")
 
-    def _give_up(self, now: datetime, not_before: datetime | None = None) -> bool:
+    def _give_up(self, now: datetime, not_before: datetime | None = None, **terms: Any) -> bool:
         if self.abort_at:
             self._settle(events.SubmissionAborted, now)
-        elif error := self._reason_to_fail(now, not_before):
+        elif error := self._reason_to_fail(now, not_before, **terms):
             self._settle(events.SubmissionFailed, now, error)
         return self.settled
 
-    def _reason_to_fail(self, now: datetime, not_before: datetime | None) -> str | None:
-        if self.attempts >= self.origin.max_attempts and not self.is_resuming:
+    def _reason_to_fail(
+        self,
+        now: datetime,
+        not_before: datetime | None,
+        deadline: datetime | None = None,
+        spend: bool = True,
+    ) -> str | None:
+        if spend and self.attempts >= self.max_attempts and not self.is_resuming:
             return f"Gave up after {self.attempts} attempts, none of which finished."
-        if self.deadline and now >= self.deadline:
+        deadline = deadline or self.deadline
+        if deadline and now >= deadline:
             return TIMED_OUT
-        if self.deadline and not_before and not_before >= self.deadline:
+        if deadline and not_before and not_before >= deadline:
             return "The submission was requeued with a delay that ends past its deadline."
         return None
 
@@ -399,7 +430,7 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
             "conversation": made.conversation,
             "state": self.state,
             "attempts": self.attempts,
-            "max_attempts": made.max_attempts,
+            "max_attempts": self.max_attempts,
             "message": made.ref,
             "attachments": self.refs()[1:] if made.attachments else (),
             "error": outcome and outcome.error,
@@ -411,6 +442,7 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
             "at": made.at,
             "position": made.entry,
             "queue": made.queue,
+            "priority": made.priority or 0,
             "not_before": None if self.state is State.WAITING else self.not_before,
             "waits": self.waits,
             "parent": made.parent,

@@ -26,6 +26,7 @@ class SubmissionAdmitted(SubmissionEvent, EntryAdded, ValueEvent, Marking):
     keep_attachments: timedelta | None = None
     ready: bool = True
     queue: str = DEFAULT_QUEUE
+    priority: int | None = None
     not_before: datetime | None = None
     parent: str | None = None
     retry_of: str | None = None
@@ -72,7 +73,10 @@ class SubmissionDue(SubmissionEvent):
 
 
 class SubmissionClaimed(SubmissionEvent):
-    """After a wait, `attempt` is as before, and `stream_id` is the last stream from before it."""
+    """After a wait, `attempt` is as before, and `stream_id` is the last stream from before it.
+
+    `counts_until` is when it stops counting against its queue's rate, if that has one.
+    """
 
     TOPIC = "ebb.submission.claimed"
 
@@ -81,6 +85,7 @@ class SubmissionClaimed(SubmissionEvent):
     lease_until: datetime
     deadline: datetime
     stream_id: str | None = None
+    counts_until: datetime | None = None
 
     def changes(self) -> dict[str, Any]:
         return {
@@ -146,16 +151,21 @@ class SubmissionJoined(SubmissionEvent):
 
 
 class SubmissionRequeued(SubmissionEvent):
-    """`lapsed` tells a lease that ran out from an attempt that stepped back by itself."""
+    """`lapsed` tells a lease that ran out from an attempt that stepped back by itself.
+
+    `spared` is given if this attempt does not count. It says how many so far have not.
+    """
 
     TOPIC = "ebb.submission.requeued"
 
     lapsed: bool
     not_before: datetime | None = None
     error: str | None = None
+    spared: int | None = None
 
     def changes(self) -> dict[str, Any]:
-        return {"state": State.QUEUED, "lease_until": None, "not_before": self.not_before}
+        changes = {"state": State.QUEUED, "lease_until": None, "not_before": self.not_before}
+        return changes | {"spared": self.spared} if self.spared else changes
 
 
 class SubmissionStepStarted(SubmissionEvent, Marking):

@@ -30,6 +30,7 @@ from ebbstore.domain.errors import (
     WrongKey,
 )
 from ebbstore.domain.policies import Limits, Retention
+from ebbstore.domain.queues import Queue
 from ebbstore.domain.records import (
     Appended,
     Change,
@@ -60,6 +61,7 @@ from ebbstore.domain.records import (
 )
 from ebbstore.domain.refs import Attachment, Meta, Ref, Value, ValueExpired
 from ebbstore.domain.retry import Retry
+from ebbstore.domain.schedules import Schedule
 from ebbstore.worker.worker import Worker
 
 __all__ = [
@@ -94,6 +96,7 @@ __all__ = [
     "Problem",
     "Progress",
     "ProjectionRun",
+    "Queue",
     "QueueStats",
     "ReadOnly",
     "Receipt",
@@ -101,6 +104,7 @@ __all__ = [
     "Ref",
     "Retention",
     "Retry",
+    "Schedule",
     "Space",
     "Stale",
     "Stats",

@@ -20,6 +20,8 @@ from ebbstore.domain.entry import EntryAdded, ExpiryEvent, ValueEvent
 from ebbstore.domain.event import Event
 from ebbstore.domain.message import MessageAppended
 from ebbstore.domain.output import OutputExpired, OutputRecorded
+from ebbstore.domain.queues import QueueSet
+from ebbstore.domain.schedules import ScheduleDeleted, ScheduleFired, ScheduleSet
 from ebbstore.domain.stream_events import (
     ChunksExpired,
     StreamCompleted,
@@ -77,6 +79,10 @@ __all__ = [
     "MessageAppended",
     "OutputExpired",
     "OutputRecorded",
+    "QueueSet",
+    "ScheduleDeleted",
+    "ScheduleFired",
+    "ScheduleSet",
     "StreamCompleted",
     "StreamEnded",
     "StreamExtended",

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from ebbstore.domain import records
 from ebbstore.domain.checks import LARGEST
+from ebbstore.projections import schedules
 from ebbstore.projections.conversations import COLUMNS, owner_hash
 from ebbstore.projections.view import Query, Sql, marks, micros, salted
 
@@ -11,6 +12,7 @@ from ebbstore.projections.view import Query, Sql, marks, micros, salted
 _IDLE = (
     "active_at <= ? AND unsettled = 0 AND paused = 0"
     " AND NOT EXISTS (SELECT 1 FROM streams s WHERE s.token = c.token AND s.state = 'streaming')"
+    f" AND NOT {schedules.ANY_IN.format('c.token')}"
 )
 _SPAWNED = "EXISTS (SELECT 1 FROM lineage l WHERE l.token = c.token AND forked = 0)"
 

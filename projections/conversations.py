@@ -5,7 +5,8 @@ that show, and `restores` the events that showed some again. `condemned` says th
 being erased, `reserved` that it only keeps a deleted thread's place, and `final` that its erasure
 has ended its thread. `retained` says that `keep_idle`, how long it may be idle, has been set.
 `erase_at` is when that is over, and `due` is the same unless a pin, a pause or unsettled work
-spares it. `details` is the position of the event with its owner, title and meta. `names.prefix` is
+spares it. `details` is the position of the event with its owner, title and meta. `share` is
+its owner as a number, or 0. `ranked` says that a submission has had a priority. `names.prefix` is
 the first eight bytes of `name_hash`, so that a damaged hash cannot pass for an unused id.
 """
 
@@ -70,6 +71,8 @@ view = View(
         owner_hash BLOB,
         restores INTEGER NOT NULL DEFAULT 0,
         revision INTEGER NOT NULL DEFAULT 0,
+        share INTEGER NOT NULL DEFAULT 0,
+        ranked INTEGER NOT NULL DEFAULT 0,
         -- Restates Conversation.is_over. In an index's condition it would cost every write.
         due INTEGER GENERATED ALWAYS AS (
             CASE WHEN pinned = 0 AND (unsettled + paused = 0 OR condemned = 1) THEN erase_at END
@@ -94,7 +97,7 @@ view = View(
 HAS_TEXT = "CASE WHEN c.details IS NULL THEN c.pinned ELSE 1 END"  # which only its events hold
 IS_PAUSED = "(SELECT paused FROM conversations WHERE token = ?) = 1"
 IS_PINNED = "COALESCE((SELECT pinned FROM conversations WHERE token = ?), 0)"
-_FLAGS = "pinned, erased, condemned, paused, reserved, final, retained"
+_FLAGS = "pinned, erased, condemned, paused, reserved, final, retained, ranked"
 COLUMNS = f"c.token, active_at, entries, unsettled, {_FLAGS}, keep_idle, erase_at, revision"
 _OPENED = Insert(
     "INSERT INTO conversations (token, name_hash, active_at, entries, unsettled)"
@@ -106,9 +109,11 @@ _TOTAL = Deferred[None](
 )
 _DETAILS = Deferred[Row](
     lambda sql, rows: sql.many(
-        "UPDATE conversations SET details = ?, owner_hash = ? WHERE token = ?", rows.values()
+        "UPDATE conversations SET details = ?, owner_hash = ?, share = ? WHERE token = ?",
+        rows.values(),
     )
 )
+_RANKED = Update("conversations", "token", "ranked = 1", "token = v.token")
 _RETAINED = Update(
     "conversations",
     "token keep due",
@@ -170,6 +175,8 @@ def _revised(sql: Sql, position: int, event: Event) -> None:
 @view.on(EntryAdded)
 def _added(sql: Sql, position: int, event: EntryAdded) -> None:
     unsettled = int(event.KIND == "submission")
+    if unsettled and getattr(event, "priority", None):
+        _RANKED.add(sql, event.token, event.token)
     if position == event.token:
         _open(sql, event, 1, unsettled)
         return
@@ -218,9 +225,14 @@ def owner_hash(sql: Sql, owner: str) -> bytes:
     return salted(sql, f"owner:{owner}")[:16]
 
 
+def share_of(sql: Sql, owner: str | None) -> int:
+    return int.from_bytes(owner_hash(sql, owner)[:7]) + 1 if owner else 0
+
+
 @view.on(ConversationUpdated)
 def _updated(sql: Sql, position: int, event: ConversationUpdated) -> None:
-    params = position, event.owner and owner_hash(sql, event.owner), event.token
+    hashed = event.owner and owner_hash(sql, event.owner)
+    params = position, hashed, share_of(sql, event.owner), event.token
     sql.pending(_DETAILS)[event.token] = params
 
 

@@ -5,15 +5,15 @@ from datetime import datetime
 from typing import Literal, TypeAlias
 
 from ebbstore.domain.records import SubmissionState as State
+from ebbstore.projections import shares
 from ebbstore.projections.queue import next_due, queue_hash, snapshots
-from ebbstore.projections.view import Answer, Params, Query, Row, Sql, micros
+from ebbstore.projections.view import Params, Query, Sql, micros
 
 Listing: TypeAlias = Literal["unready", "runnable", "running", "expired"]
 _Range: TypeAlias = tuple[str, Params]  # a query for positions, as `p`, that ends in its WHERE
 
 _ROWS = "SELECT position AS p FROM submissions d WHERE"
-# SQLite prepares a statement anew for each bare value that a partial index might depend on.
-_IN_QUEUE = "queue = ? + CAST(0 AS BIGINT)"
+_IN_QUEUE = f"queue = {shares.NUMBER}"
 # Its time has come and it will be first in line, but no claim or tick has recorded that yet.
 # `+ 0` keeps a planner from walking the table in order.
 DUE_AND_FIRST = (
@@ -61,18 +61,8 @@ def count(sql: Sql, name: Listing, now: datetime) -> int:
     return sum(int(rows[0][0]) for rows in counts)
 
 
-def _claimable(sql: Sql, queues: Sequence[str], after: int, limit: int) -> _Range:
-    rows = f"{_ROWS} lane = 'runnable' AND {_IN_QUEUE}"
-    return _first([(rows, [queue_hash(sql, name)]) for name in set(queues)], after, limit)
-
-
-def ask_claimable(sql: Sql, queues: Sequence[str], after: int, limit: int) -> Answer[list[Row]]:
-    """The positions of the oldest runnable ones."""
-    return sql.ask(*_claimable(sql, queues, after, limit))
-
-
-def claimable(sql: Sql, queues: Sequence[str], limit: int) -> Query:
-    return _page(*_claimable(sql, queues, 0, limit))
+def claimable(sql: Sql, queue: str, size: int) -> Query:
+    return _page(*shares.likely(queue_hash(sql, queue), size))
 
 
 def matching(

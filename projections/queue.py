@@ -7,7 +7,9 @@ submissions that have joined it. `abort_at` is when its attempt was asked to sto
 when its delay or its wait ends. `queue` is 0 for the default queue, and else a salted hash. `place`
 orders its conversation's line, and is negative until a delayed one is due. `claimed` is the version
 of its last claim. `outcome` and `suspension` are the positions of the events that settled it and
-that last made it wait. `checksum` lets a read tell that the row is damaged.
+that last made it wait. `spared` counts the attempts that do not count. The first in line has its
+conversation's share as `owner`, and a `ticket` while it is runnable. `checksum` lets a read tell
+that the row is damaged.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,10 +19,16 @@ from typing import Any, NamedTuple
 
 from ebbstore.domain import submission_events as events
 from ebbstore.domain.checks import LARGEST
-from ebbstore.domain.conversation_events import ConversationCondemned, ConversationErased
+from ebbstore.domain.conversation_events import (
+    ConversationCondemned,
+    ConversationErased,
+    ConversationUpdated,
+)
 from ebbstore.domain.records import DEFAULT_QUEUE
 from ebbstore.domain.records import SubmissionState as State
+from ebbstore.domain.rota import POSITION
 from ebbstore.domain.submission import Submission, lane
+from ebbstore.projections import shares
 from ebbstore.projections.aggregates import packed
 from ebbstore.projections.bulk import Insert, Update
 from ebbstore.projections.timeline import IN_CONVERSATION
@@ -62,14 +70,19 @@ view = View(
         queue INTEGER NOT NULL,
         place INTEGER NOT NULL,
         claimed INTEGER,
-        suspension INTEGER
+        suspension INTEGER,
+        spared INTEGER,
+        priority INTEGER NOT NULL,
+        owner INTEGER,
+        ticket INTEGER
     );
     -- Of the queued, only a conversation's first has a lane, and only if it is not delayed.
     CREATE INDEX submissions_by_lane ON submissions (lane, position) WHERE lane IS NOT NULL;
     -- Each conversation's unsettled submissions, in order.
     CREATE INDEX submissions_in_line ON submissions (token, place) WHERE outcome IS NULL;
-    -- So that a claim steps over no other queue's work, and the alarm over nothing.
-    CREATE INDEX submissions_to_claim ON submissions (queue, position) WHERE lane = 'runnable';
+    -- So that a claim steps over no other's work, and the alarm over nothing.
+    CREATE INDEX submissions_to_claim ON submissions (queue, owner, ticket)
+        WHERE ticket IS NOT NULL;
     CREATE INDEX submissions_by_alarm ON submissions (not_before, position)
         WHERE not_before IS NOT NULL;
     -- For listing. Split, so that the default queue's writes pay for one index.
@@ -82,7 +95,7 @@ view = View(
 # `checksum` has four bits for each of these, so that an update needs no other column's value.
 _CHECKED = (
     *("version", "state", "attempts", "lease_until", "deadline", "abort_at", "not_before"),
-    *("stream_id", "joined_to", "outcome", "queue", "place", "claimed", "suspension"),
+    *("stream_id", "joined_to", "outcome", "queue", "place", "claimed", "suspension", "spared"),
 )
 _SHIFTS = {column: 4 * place for place, column in enumerate(_CHECKED)}
 # Its three highest bits count the guests, modulo seven.
@@ -124,6 +137,9 @@ def _update(columns: tuple[str, ...]) -> Update:
     return Update("submissions", names, sets, "position = v.position", texts)
 
 
+_LEAVING = Deferred[int](lambda sql, tokens: shares.leave(sql, [*tokens]))
+
+
 @Deferred
 def _write_changes(sql: Sql, changed: dict[int, dict[str, Any]]) -> None:
     """One statement for each set of columns."""
@@ -143,16 +159,29 @@ _GUESTS = Update(
     f" + (checksum / {_GUEST} + v.more) % 7 * {_GUEST}",
     "position = v.position",
 )
+_CAN_RUN = "state || '' = 'queued' AND not_before IS NULL"
+# The highest of its line, so that nothing urgent waits behind it for long.
+_PRIORITY = (
+    "CASE WHEN (SELECT ranked FROM conversations c WHERE c.token = v.token) = 1 THEN"
+    " (SELECT max(priority) FROM submissions o WHERE o.token = v.token AND outcome IS NULL"
+    " AND place > 0) ELSE 0 END"
+)
 # Restates `lane` for whichever is first in line now.
 _FIRST_IN_LINE = Update(
     "submissions",
     "token",
-    "lane = 'runnable'",
-    "position = (SELECT position FROM submissions o WHERE o.token = v.token AND outcome IS NULL"
-    " AND place > 0 ORDER BY place LIMIT 1) AND state || '' = 'queued' AND lane IS NULL"
-    " AND not_before IS NULL"
+    "owner = (SELECT share FROM conversations c WHERE c.token = v.token),"
+    f" lane = CASE WHEN {_CAN_RUN} THEN 'runnable' ELSE lane END,"
+    f" ticket = CASE WHEN {_CAN_RUN} THEN position - {_PRIORITY} * {POSITION + 1} END",
+    f"position = {shares.FIRST_IN_LINE.format('v.token')}"
     " AND NOT EXISTS (SELECT 1 FROM conversations c WHERE c.token = v.token AND condemned + 0 = 1)",
 )
+_SHARES = Deferred[Row](shares.refresh)
+
+
+def _review_line(sql: Sql, token: int) -> None:
+    _FIRST_IN_LINE.add(sql, token, token)
+    sql.pending(_SHARES)[token, None] = token, None, 0
 
 
 @view.on(events.SubmissionEvent)
@@ -161,17 +190,31 @@ def _changed(sql: Sql, position: int, event: events.SubmissionEvent) -> None:
     state = changes.get("state")
     if state:
         changes["state"], changes["lane"] = state.value, lane(state, first_in_line=False)
+        changes["ticket"] = None
     if isinstance(event, events.SubmissionSettled):
-        changes["outcome"] = position
+        changes["outcome"], changes["owner"] = position, None
     elif isinstance(event, events.SubmissionSuspended):
         changes["suspension"] = position
     elif isinstance(event, events.SubmissionAdmitted):
         changes["id"], changes["token"] = event.originator_id, event.token
         changes["queue"], changes["attempts"] = queue_hash(sql, event.queue), 0
+        changes["priority"] = event.priority or 0
     changes["version"] = event.originator_version
     sql.pending(_write_changes).setdefault(event.entry, {}).update(changes)
     if state is State.QUEUED or "outcome" in changes or "place" in changes:
-        _FIRST_IN_LINE.add(sql, event.token, event.token)
+        _review_line(sql, event.token)
+    if state is State.RUNNING:
+        sql.pending(_SHARES)[event.token, event.entry] = event.token, event.entry, position
+    elif state in (State.FAILED, State.ABORTED):  # it may have been runnable
+        touched = event.token, event.entry
+        sql.pending(_SHARES).setdefault(touched, (*touched, 0))
+
+
+@view.on(ConversationUpdated)
+def _updated(sql: Sql, position: int, event: ConversationUpdated) -> None:
+    if position != event.token:
+        sql.pending(_LEAVING)[event.token] = 0
+        _review_line(sql, event.token)
 
 
 @view.on(events.SubmissionJoined)
@@ -184,11 +227,14 @@ def _joined(sql: Sql, position: int, event: events.SubmissionJoined) -> None:
 def _condemned(sql: Sql, position: int, event: ConversationCondemned) -> None:
     """Its work must not reach a handler while the erasure waits its turn, or after a crash."""
     line = "token = ? AND outcome IS NULL AND state || '' = 'queued'"
-    sql.run(f"UPDATE submissions SET lane = NULL WHERE {line}", (event.token,))
+    shares.leave(sql, [event.token])
+    sql.run(f"UPDATE submissions SET lane = NULL, ticket = NULL WHERE {line}", (event.token,))
+    shares.forget(sql, event.token)
 
 
 @view.on(ConversationErased)
 def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
+    shares.leave(sql, [event.token])
     sql.run(f"DELETE FROM submissions WHERE {IN_CONVERSATION}", (event.token,))
 
 
@@ -215,6 +261,7 @@ class Snapshot(NamedTuple):
     place: int
     claimed: int | None
     suspension: int | None
+    spared: int | None
     id: str
     first_version: int
     topic: str

@@ -73,10 +73,18 @@ Handler: TypeAlias = Callable[[Sql, int, E], None]
 
 
 class View:
-    def __init__(self, tables: dict[str, tuple[str, ...]], schema: str) -> None:
-        """`tables` gives each table's primary key, whose columns come first in the table."""
-        self.tables = tables
-        self.schema = schema
+    def __init__(
+        self,
+        tables: dict[str, tuple[str, ...]],
+        schema: str,
+        compared: dict[str, str] | None = None,
+    ) -> None:
+        """`tables` gives each table's primary key, whose columns come first in the table.
+
+        A table that remembers erased events cannot be rebuilt exactly. For such a one, `compared`
+        has a query for the part that can.
+        """
+        self.tables, self.schema, self.compared = tables, schema, compared or {}
         self.handlers: list[tuple[type[Event], Handler[Any]]] = []
 
     def on(self, event_type: type[E]) -> Callable[[Handler[E]], Handler[E]]:

@@ -65,12 +65,14 @@ class AsyncAttempt:
         """Settle it as failed, with no retry. After an abort request it ends as aborted."""
         await self._execution.fail(error)
 
-    async def requeue(self, delay: timedelta | None = None) -> None:
+    async def requeue(self, delay: timedelta | None = None, *, spend: bool = True) -> None:
         """Give it up for another attempt. It keeps its place in line.
 
         So a delay holds back its conversation. One that would end past the deadline fails it now.
+        Without `spend` this attempt does not count, as `max_attempts` grows by one.
         """
-        await self._execution.requeue(checks.optional_duration(delay, "delay"))
+        delay, spend = checks.optional_duration(delay, "delay"), checks.flag(spend, "spend")
+        await self._execution.requeue(delay, spend=spend)
 
     async def step(
         self,
@@ -130,11 +132,16 @@ class AsyncAttempt:
         timeout: timedelta = drafts.TIMEOUT,
         queue: str = DEFAULT_QUEUE,
         not_before: datetime | None = None,
+        priority: int | None = None,
     ) -> Submission:
-        """Like `submissions.admit`, once for each name. Aborting this one aborts the child."""
+        """Like `submissions.admit`, once for each name. Aborting this one aborts the child.
+
+        It has this one's priority, unless it is given another.
+        """
+        priority = self.submission.priority if priority is None else priority
         runtime, fence, name = self._runtime, self._fence, checks.name(name, "name")
         header = drafts.header(conversation, key, None, meta)
-        terms = drafts.terms(max_attempts, timeout, queue, not_before, self.submission.id)
+        terms = drafts.terms(max_attempts, timeout, queue, not_before, priority, self.submission.id)
         async with self._execution.operations.running("child", name) as operation:
             if child := await self._execution.steps.spawned(name):
                 return child

@@ -16,6 +16,8 @@ from ebbstore.api.bridge import BlockingContext, Opening, blocking, finish
 from ebbstore.api.conversations import AsyncConversations, Conversations
 from ebbstore.api.messages import AsyncMessages, Messages
 from ebbstore.api.outputs import AsyncOutputs, Outputs
+from ebbstore.api.queues import AsyncQueues, Queues
+from ebbstore.api.schedules import AsyncSchedules, Schedules
 from ebbstore.api.streams import AsyncStreams, Streams
 from ebbstore.api.submissions import AsyncSubmissions, Submissions
 from ebbstore.api.values import AsyncValues, Values
@@ -120,6 +122,8 @@ class AsyncStore:
         self.messages = AsyncMessages(runtime, engine)
         self.conversations = AsyncConversations(runtime, engine)
         self.submissions = AsyncSubmissions(runtime, engine)
+        self.queues = AsyncQueues(runtime, engine)
+        self.schedules = AsyncSchedules(runtime, engine)
         self.streams = AsyncStreams(runtime, engine)
         self.audit = AsyncAudit(runtime, engine)
 
@@ -135,9 +139,9 @@ class AsyncStore:
     async def tick(self) -> TickReport:
         """Do one bounded batch of due expiry and of merging. `more` says whether to call again.
 
-        It also erases idle conversations, removes the parts of uploads whose writer died, and gives
-        a SQLite file's free pages back. It merges about 4 MiB at most. If it meets damage, it does
-        the rest of its batch and then raises StoreCorrupt.
+        It also runs schedules, erases idle conversations, removes the parts of uploads whose writer
+        died, and gives a SQLite file's free pages back. It merges about 4 MiB at most. If it meets
+        damage, it does the rest of its batch and then raises StoreCorrupt.
         """
         self._runtime.transactions.require_writable()
         return await self._runtime.call_slow(self._engine.ticks.tick, Access.WRITE)
@@ -293,6 +297,8 @@ class Store(BlockingContext[AsyncStore]):
         self.messages = Messages(inner.messages)
         self.conversations = Conversations(inner.conversations)
         self.submissions = Submissions(inner.submissions)
+        self.queues = Queues(inner.queues)
+        self.schedules = Schedules(inner.schedules)
         self.streams = Streams(inner.streams)
         self.audit = Audit(inner.audit)
 

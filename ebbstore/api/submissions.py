@@ -45,10 +45,14 @@ class AsyncSubmissions(Section):
         timeout: timedelta = drafts.TIMEOUT,
         queue: str = DEFAULT_QUEUE,
         not_before: datetime | None = None,
+        priority: int = 0,
     ) -> Submission:
-        """Queue work for the conversation. The timeout runs from the first claim."""
+        """Queue work for the conversation. The timeout runs from the first claim.
+
+        A higher `priority` goes first. It never reorders a conversation, but hurries it along.
+        """
         header = drafts.header(conversation, key, None, meta)
-        terms = drafts.terms(max_attempts, timeout, queue, not_before)
+        terms = drafts.terms(max_attempts, timeout, queue, not_before, priority)
         return await drafts.submission(self._runtime, header, message, attachments, terms)
 
     async def get(self, id: str) -> Submission:
@@ -94,7 +98,7 @@ class AsyncSubmissions(Section):
     async def runnable(
         self, *, after: Submission | None = None, limit: int = 100
     ) -> builtins.list[Submission]:
-        """Those that could be claimed now, oldest first: at most one of each conversation."""
+        """Those that wait only for a worker or a limit, oldest first: one of each conversation."""
         return await self._list("runnable", after, limit)
 
     async def running(
@@ -149,7 +153,7 @@ class AsyncSubmissions(Section):
     async def claim(
         self, owner: str, *, lease: timedelta = LEASE, queues: Iterable[str] = QUEUES
     ) -> AsyncAttempt | None:
-        """Start or resume an attempt at these queues' oldest runnable submission, if any.
+        """Start or resume an attempt at the submission whose turn it is in these queues, if any.
 
         `owner` is a label for the log, and need not be unique. Waiting and delayed submissions, and
         those of other queues, do not slow a claim.
@@ -255,6 +259,6 @@ class Submissions(Blocking[AsyncSubmissions]):
     def claim(
         self, owner: str, *, lease: timedelta = LEASE, queues: Iterable[str] = QUEUES
     ) -> Attempt | None:
-        """Start or resume an attempt at these queues' oldest runnable submission, if any."""
+        """Start or resume an attempt at the submission whose turn it is in these queues, if any."""
         attempt = finish(self._inner.claim(owner, lease=lease, queues=queues))
         return Attempt(attempt) if attempt else None

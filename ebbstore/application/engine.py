@@ -80,6 +80,7 @@ class Engine:
             Merging(transactions),
             self.uploads,
             self.old_objects,
+            self.limits,
         )
         self.past_states = PastStates(transactions)
         self.recovery = Recovery(transactions, self.uploads)

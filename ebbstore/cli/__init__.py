@@ -17,6 +17,7 @@ from ebbstore.cli import (
     searching,
     terminal,
     tour,
+    working,
     writing,
 )
 
@@ -37,7 +38,15 @@ for _panel, _commands in {
         reading.stats,
         reading.ui,
     ),
-    "Work": (runs.submissions, runs.signal, runs.retry, runs.abort),
+    "Work": (
+        working.worker,
+        runs.submissions,
+        runs.signal,
+        runs.retry,
+        runs.abort,
+        working.queues,
+        working.schedules,
+    ),
     "Audit": (auditing.log, auditing.verify, auditing.report),
     "Maintain": (
         writing.tick,

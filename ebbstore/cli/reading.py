@@ -168,7 +168,8 @@ def _queue(queue: QueueStats) -> str:
     counts = queue.counts | {"failed": queue.failed}
     words = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     oldest = "" if queue.oldest is None else f" (oldest unsettled: {wording.span(queue.oldest)})"
-    return f"{queue.name}: {words}{oldest}"
+    held = f"; {wording.held(queue.held_by)}" if queue.held_by else ""
+    return f"{queue.name}: {words}{oldest}{held}"
 
 
 def ui(

@@ -3,6 +3,8 @@
 import re
 from datetime import datetime, timedelta
 
+from ebbstore import Queue
+
 # What a terminal would obey, what would reorder or break a line, and what UTF-8 cannot carry.
 _HIDDEN = "\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
 _IN_BLOCK = re.compile(f"[{_HIDDEN}\ud800-\udfff]|\r(?!\n)")
@@ -65,3 +67,18 @@ def due(at: datetime | None, now: datetime) -> str:
     if at is None:
         return "nothing is due to expire"
     return f"in {span(at - now)}" if at > now else f"overdue by {span(now - at)}"
+
+
+def limits(queue: Queue) -> str:
+    facts = [
+        queue.paused and "paused",
+        queue.concurrency and f"{queue.concurrency:,} at once",
+        queue.per_owner and f"{queue.per_owner:,} for each owner",
+        queue.rate and f"{counted(queue.rate[0], 'start')} in {span(queue.rate[1])}",
+    ]
+    return ", ".join(fact for fact in facts if fact)
+
+
+def held(limit: str | None) -> str:
+    reason = "its pause" if limit == "paused" else f"its {limit} limit"
+    return f"work is held back by {reason}" if limit else ""

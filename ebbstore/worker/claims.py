@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Awaitable, Callable, Iterable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 
 from ebbstore.application.queue import submissions
@@ -23,12 +23,19 @@ class Claims:
     def __init__(self, runtime: Runtime, lease: timedelta, queues: tuple[str, ...]) -> None:
         self._runtime, self._lease, self._queues = runtime, lease, queues
         self._since = -1  # the watcher's count of commits before the last claim
+        self._reopens: datetime | None = None  # a rate that was used up at the last claim
         owner = f"{socket.gethostname()}:{os.getpid()}"[-checks.MAX_NAME :]
         self._claim = partial(submissions.claim_some, owner=owner, lease=lease, queues=queues)
 
     async def take(self, free: int) -> list[Execution]:
         self._since, most = self._runtime.transactions.watcher.commits, min(free, _MOST)
-        claim, needs = partial(self._claim, most=most), submissions.to_claim(self._queues, most)
+        needs = submissions.to_claim(self._queues, most)
+
+        def claim(tx: Transaction) -> list[Claim]:
+            claims = self._claim(tx, most=most)
+            self._reopens = tx.repository.turns.reopens(self._queues)
+            return claims
+
         return self._attempts(await self._runtime.write(claim, self._release, needs))
 
     async def take_with(
@@ -54,16 +61,23 @@ class Claims:
         self._runtime.submit(*[attempt.release for attempt in attempts])
         await self._runtime.write(lambda tx: None)  # it queues behind them
 
-    def watch(self) -> Signal:
-        """Fires once there may be something to claim."""
-        watcher = self._runtime.transactions.watcher
-        return watcher.watch(self._has_work, WORK, False, self._hear, self._since)
+    def watch(self) -> tuple[Signal, float | None]:
+        """Fires once there may be something to claim. Also the seconds until a rate frees."""
+        watcher, seen = self._runtime.transactions.watcher, (False, self._reopens)
+        now = self._runtime.engine.now()
+        left = max((self._reopens - now).total_seconds(), 0) if self._reopens else None
+        return watcher.watch(self._prospects, WORK, seen, self._hear, self._since), left
+
+    async def has_work(self) -> bool:
+        return (await self._runtime.read(partial(self._prospects, subjects=[])))[WORK][0]
 
     def _hear(self, tx: Transaction) -> bool | None:
         return not tx.queued.isdisjoint(self._queues) or (None if None in tx.queued else False)
 
-    def _has_work(self, sql: Connection, subjects: list[int]) -> dict[int, bool]:
-        return {WORK: submissions.has_work(sql, self._queues, self._runtime.engine.now())}
+    def _prospects(
+        self, sql: Connection, subjects: list[int]
+    ) -> dict[int, tuple[bool, datetime | None]]:
+        return {WORK: submissions.prospects(sql, self._queues, self._runtime.engine.now())}
 
     def _attempts(self, claims: list[Claim]) -> list[Execution]:
         return [Execution(self._runtime, claim, self._lease) for claim in claims]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeVar, cast, overload
 
 from ebbstore.api.attempt import AsyncAttempt, Attempt
 from ebbstore.api.bridge import finish
@@ -100,12 +100,23 @@ class Worker(Generic[S]):
         self._lease = checks.duration(lease, "lease", zero=False)
         if retry is not None and not isinstance(retry, Retry):
             raise checks.wrong_type("retry", "a Retry", retry)
-        self._claims, self._retry = Claims(runtime, self._lease, checks.queues(queues)), retry
+        self.store: S = store  # type: ignore[assignment]
+        self.queues = checks.queues(queues)
+        self._claims, self._retry = Claims(runtime, self._lease, self.queues), retry
+        self._again = partial(
+            Worker,
+            store,
+            handler,
+            concurrency=concurrency,
+            lease=lease,
+            queues=self.queues,
+            retry=retry,
+        )
         self._heartbeat = Heartbeat(
             runtime.transactions, self._store._engine.recovery, self._lease, self._free
         )
         self._tasks: dict[Run, asyncio.Task[None]] = {}  # also of handlers that lost their slot
-        self._started = self._stopping = False
+        self._started = self._stopping = self._ends_when_idle = False
         self._wake = Signal()
         self._done = Signal()
 
@@ -117,6 +128,16 @@ class Worker(Generic[S]):
         """Work until `stop` is called and the running handlers have finished."""
         self._begin()
         return finish(self._serve()) if self._threaded else self._serve()
+
+    @overload
+    def drain(self: "Worker[Store]") -> None: ...
+    @overload
+    def drain(self: "Worker[AsyncStore]") -> Coroutine[Any, Any, None]: ...
+    def drain(self) -> Coroutine[Any, Any, None] | None:
+        """Work until nothing can be claimed and no handler runs. A test may call it many times."""
+        once: Any = self._again()
+        once._ends_when_idle = True
+        return cast(Coroutine[Any, Any, None] | None, once.run())
 
     @overload
     def stop(self: "Worker[Store]") -> None: ...
@@ -168,16 +189,16 @@ class Worker(Generic[S]):
                 await self._claim_until_stopped()
             except (KeyboardInterrupt, Exception):
                 self._stopping = True  # or each outcome would go on claiming
-                await self._drain()
+                await self._await_handlers()
                 raise
-            await self._drain()
+            await self._await_handlers()
         except asyncio.CancelledError:
             # Only the handlers are cancelled. An outcome that is being written goes through.
             self._stopping = True
             for run in self._heartbeat.runs.copy():
                 run.shutdown = True
                 run.cancel()
-            await self._drain()
+            await self._await_handlers()
             raise
         finally:
             self._stopping = True  # after a SystemExit too, since nothing would renew a new claim
@@ -198,17 +219,22 @@ class Worker(Generic[S]):
                     await self._start_all(attempts := await self._claims.take(free))
                     if len(attempts) == free:
                         continue
-                    watch = self._claims.watch()
+                    is_idle = self._ends_when_idle and not self._heartbeat.runs
+                    if is_idle and not await self._claims.has_work():
+                        return
+                    watch, timeout = self._claims.watch()
                     watch.then(wake.fire)
                     wake.then(watch.fire)
             except StoreClosed:
                 return
             except EbbstoreError:
+                if self._ends_when_idle:
+                    raise
                 logger.exception("The worker could not claim, and will try again")
                 timeout = _RETRY
             await self._runtime.wait(wake, timeout)
 
-    async def _drain(self) -> None:
+    async def _await_handlers(self) -> None:
         while True:
             wake = self._wake = Signal()
             if not self._heartbeat.runs:
@@ -256,6 +282,7 @@ class Worker(Generic[S]):
         attempt.is_handled = True
         execution.current.set(attempt)
         leave_batches()
+        logger.info("Submission %s: attempt %d begins", attempt.submission.id, attempt.number)
         outcome: Callable[[], Awaitable[None]] = attempt.complete
         try:
             try:
@@ -275,12 +302,23 @@ class Worker(Generic[S]):
                 cause = error.__cause__ if isinstance(error, handler_tasks.Exited) else None
                 outcome = partial(attempt.fail, cause or error)
                 if self._retry and self._retry.covers(error):
-                    outcome = partial(attempt.retry, error, self._retry.delay(attempt.number))
+                    outcome = self._retrying(attempt, self._retry, error) or outcome
                 await attempt.operations.finish(lambda: run.reason or run.shutdown)
             await self._start_all(await self._settle(run, outcome))
         finally:
             attempt.span.end("lost")
+            logger.info("Submission %s: %s", attempt.submission.id, attempt.span.outcome)
             self._free(run)
+
+    def _retrying(
+        self, attempt: Execution, retry: Retry, error: BaseException
+    ) -> Callable[[], Awaitable[None]] | None:
+        try:
+            wait = retry.wait(error, attempt.number, self._runtime.engine.now())
+        except Exception:
+            logger.exception("Retry.delay failed, so submission %s does", attempt.submission.id)
+            return None
+        return partial(attempt.retry, error, wait)
 
     async def _call(self, run: Run) -> None:
         if self._threaded:

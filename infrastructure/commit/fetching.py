@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from ebbstore.domain.submission_events import SubmissionAdmitted, SubmissionSusp
 from ebbstore.infrastructure.commit import described
 from ebbstore.infrastructure.commit.known import Known
 from ebbstore.infrastructure.commit.needs import Line, Needs
+from ebbstore.infrastructure.commit.turn_taking import TurnTaking
 from ebbstore.infrastructure.database.interface import Connection, damaged_view
 from ebbstore.infrastructure.database.keyring import Keyring
 from ebbstore.infrastructure.eventlog import log, mapper
@@ -37,23 +39,17 @@ from ebbstore.projections.view import PER_QUERY, Answer, Query, Row, moment, sli
 
 _PER_QUERY = 256
 _STATES = {state.value: state for state in SubmissionState}
-_BESIDE = f"{conversations.HAS_TEXT}, {Keyring.wrapped_of('c.token')}"
+_BESIDE = f"c.share, {conversations.HAS_TEXT}, {Keyring.wrapped_of('c.token')}"
 _CONVERSATION = f"{conversations.COLUMNS}, {_BESIDE}"
 _WIDTH = _CONVERSATION.count(",") + 1
-
-
-class Runnable:
-    """The oldest runnable submissions of some queues, by position."""
-
-    def __init__(self, positions: list[int], limit: int) -> None:
-        self.positions, self.limit = positions, limit
-        self.until = positions[-1] if len(positions) >= limit else LARGEST  # none before is missing
 
 
 class Fetcher:
     """Each `ask` sends a query. Calling what it returns takes the answer in."""
 
-    def __init__(self, sql: Connection, known: Known, *, ahead: bool) -> None:
+    def __init__(
+        self, sql: Connection, known: Known, now: Callable[[], datetime], *, ahead: bool
+    ) -> None:
         """With `ahead`, the log is locked, so a query brings all that may spare a later one."""
         self.sql, self._known, self._ahead = sql, known, ahead
         # These serve one transaction.
@@ -62,7 +58,7 @@ class Fetcher:
         self._marks: dict[Mark, Event | None] = {}
         self._statuses: dict[int, queue.Status | None] = {}
         self._lines: dict[int, tuple[list[int], bool]] = {}  # with whether that is all
-        self._runnable: dict[tuple[str, ...], Runnable] = {}
+        self.turns = TurnTaking(sql, known, now)
         self._records: dict[tuple[int, Row], list[Row]] = {}
         self._tried: set[object] = set()
 
@@ -86,15 +82,16 @@ class Fetcher:
             for queues, count in needs.claims:
                 wanted[queues] = wanted.get(queues, 0) + count
             for queues, count in wanted.items():
-                if (found := self._runnable.get(queues)) and found.limit >= count:
-                    positions += found.positions
-                    lines += self._lines_of(found.positions) if known.joined else ()
+                if (rota := self.turns.rotas.get(queues)) and rota.size >= count:
+                    positions += (upcoming := rota.upcoming())
+                    lines += self._lines_of(upcoming) if known.joined else ()
                 elif (queues, count) not in self._tried:
                     self._tried.add((queues, count))
-                    asked.append(self._ask_runnable(queues, 0, count))
-                    if at_once:
-                        query = listings.claimable(self.sql, queues, count)
-                        asked.append(self._ask_snapshots(query))
+                    asked.append(self.turns.ask_rota(queues, count))
+                    for name in queues if at_once else ():
+                        asked.append(self._ask_snapshots(listings.claimable(self.sql, name, count)))
+            if names := [n for queues in wanted for n in queues if n not in known.unset]:
+                each(self._ask_rooms, names)
         if needs.alarm and known.alarm is None:
             asked.append(self._ask_alarm())
         if positions:
@@ -150,8 +147,9 @@ class Fetcher:
         known = self._known
         if row:
             known.keys[row[0]] = row[-1]
+            known.shares.setdefault(row[0], row[-3])
         if name not in known.conversations:
-            found = conversations.restore(name, row[:-2]) if row else Conversation(name)
+            found = conversations.restore(name, row[:-3]) if row else Conversation(name)
             known.conversations[name] = found
             if not (row and row[-2]):
                 known.described.add(name)
@@ -186,14 +184,8 @@ class Fetcher:
         answer = queue.ask_statuses(self.sql, positions)
         return lambda: self._statuses.update(dict.fromkeys(positions) | answer())
 
-    def _ask_runnable(self, queues: tuple[str, ...], after: int, limit: int) -> Answer[None]:
-        answer = listings.ask_claimable(self.sql, queues, after, limit)
-
-        def take() -> None:
-            positions = [at for (at,) in answer() if type(at) is int and at > after]
-            self._runnable[queues] = Runnable(positions, limit)
-
-        return take
+    def _ask_rooms(self, names: list[str]) -> Answer[None]:
+        return partial(take_all, self.turns.ask_rooms(tuple(names), lazy=not self._ahead))
 
     def _ask_alarm(self) -> Answer[None]:
         answer = self.sql.ask(queue.NEXT_DUE)
@@ -348,6 +340,7 @@ def _restore(row: Snapshot) -> Submission:
         return submission
     submission.version, submission.state = row.version, _STATES[row.state]
     submission.attempts, submission.claimed = row.attempts, row.claimed
+    submission.spared = row.spared
     submission.place, submission.not_before = row.place, None
     submission.stream_id, submission.joined_to = row.stream_id, row.joined_to
     for name in ("lease_until", "deadline", "abort_at", "not_before"):

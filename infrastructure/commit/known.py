@@ -8,6 +8,7 @@ from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.entry import AnyEntry, EntryAdded, EntryEvent
 from ebbstore.domain.event import Event
+from ebbstore.domain.queues import QueueSet
 from ebbstore.domain.submission_events import (
     SubmissionEvent,
     SubmissionJoined,
@@ -33,6 +34,8 @@ class Known:
         self.positions: dict[str, int] = {}
         self.joined: dict[int, int] = {}  # how many follow-ups a submission has, if any
         self.waiters: dict[str, set[int]] = {}  # by id: all that wait for it, and some that did
+        self.shares: dict[int, int] = {}  # by token, its owner as a number
+        self.unset: set[str] = set()  # queues that have never had a limit
         self.alarm: int | None = None  # no delay or wait ends before this time
 
     def __len__(self) -> int:
@@ -45,6 +48,8 @@ class Known:
         if type(event) is ConversationErased:  # it names neither its conversation nor its entries
             self.clear()
             return
+        if type(event) is QueueSet:
+            self.unset.discard(event.queue)
         if conversation := self.conversations.get(event.conversation):
             conversation.apply(event)
         if isinstance(event, EntryAdded):

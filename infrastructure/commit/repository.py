@@ -3,10 +3,10 @@
 Submissions and conversations have many events, so their view rows serve as snapshots.
 """
 
-from bisect import insort
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 from ebbstore.domain import checks
@@ -15,13 +15,16 @@ from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.conversation_events import (
     ConversationCondemned,
     ConversationErased,
+    ConversationUpdated,
     VisibilityChanged,
 )
 from ebbstore.domain.entry import AnyEntry, EntryAdded, ExpiryEvent, Mark, Marking, ValueEvent
 from ebbstore.domain.errors import NotFound, StoreCorrupt
 from ebbstore.domain.event import Event, topics_of
+from ebbstore.domain.queues import QueueSet
 from ebbstore.domain.records import SubmissionState as State
 from ebbstore.domain.records import amend
+from ebbstore.domain.rota import Share
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.domain.submission import Submission
 from ebbstore.infrastructure import logger
@@ -31,10 +34,11 @@ from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.database import keyring
 from ebbstore.infrastructure.database.interface import Connection, damaged_view
 from ebbstore.infrastructure.eventlog import log, mapper
-from ebbstore.projections import aggregates, queue
+from ebbstore.projections import aggregates, conversations, queue
 from ebbstore.projections.aggregates import First
 from ebbstore.projections.view import PER_QUERY, Query, Row, micros, slices
 
+_NOW = partial(datetime.now, UTC)
 _EXPIRIES = topics_of(ExpiryEvent)
 _REORDERING = topics_of(
     events.SubmissionDue, events.SubmissionReadied, ConversationCondemned, ConversationErased
@@ -43,6 +47,7 @@ _FREEING = topics_of(
     events.SubmissionSettled,
     events.SubmissionRequeued,
     events.SubmissionReleased,
+    events.SubmissionSuspended,
     events.SubmissionWoken,
 )
 
@@ -55,9 +60,14 @@ class Replayed(NamedTuple):
 class Repository(Fetcher):
     """Loads inside one transaction. Each caller gets an aggregate of its own to change."""
 
-    def __init__(self, sql: Connection, known: Known | None = None) -> None:
-        """`known` is given for a write."""
-        super().__init__(sql, Known() if known is None else known, ahead=known is not None)
+    def __init__(
+        self,
+        sql: Connection,
+        known: Known | None = None,
+        now: Callable[[], datetime] = _NOW,
+    ) -> None:
+        """`known` is given for a write, and `now` for a look at the queues' rates."""
+        super().__init__(sql, Known() if known is None else known, now, ahead=known is not None)
         self.tokens: set[int] = set()  # of others that were loaded, whose keys a write may need
         self._freed: list[int] = []  # submissions that may have made one runnable
         self._opened: set[int] = set()  # the tokens of the conversations that began here
@@ -84,9 +94,17 @@ class Repository(Fetcher):
                 if found := self._shown.get(id):
                     self._shown[id] = found[0], not event.HIDES
         elif event.TOPIC in _FREEING:
-            self._freed.append(cast(events.SubmissionEvent, event).entry)
+            self._freed.append(entry := cast(events.SubmissionEvent, event).entry)
+            if any(room.vacate(entry) for room in self.turns.rooms.values() if room):
+                self.turns.rotas.clear()  # they left its owner out
+        elif type(event) is QueueSet:
+            self.turns.forget()
+        elif type(event) is ConversationUpdated:
+            self._known.shares[event.token] = conversations.share_of(self.sql, event.owner)
+            if event.token not in self._opened:
+                self.turns.forget()
         elif event.TOPIC in _REORDERING:
-            self._runnable.clear()
+            self.turns.forget()
             self._lines.pop(event.token, None)
             if type(event) is ConversationErased:
                 self._shown, self._marks, self._keys = {}, {}, {}
@@ -310,43 +328,42 @@ class Repository(Fetcher):
         return found, faults
 
     def runnable(self, queues: tuple[str, ...], *, quiet: bool = False) -> list[Submission]:
-        """The oldest runnable submission, then those that joined it. A bad row blocks no other.
+        """The submission whose turn it is, then those that joined it. A bad row blocks no other.
 
         A group's commands are concurrent, so it need not see what another of them has admitted.
         """
         self._list_freed()
-        after = 0
-        while True:
-            if queues not in self._runnable or not self._runnable[queues].positions:
-                before = self._runnable.get(queues)
-                if before and before.until == checks.LARGEST:
-                    return []
-                self._ask_runnable(queues, after, before.limit if before else 1)()
-                self.fetch(Needs(submissions=self._runnable[queues].positions))
-                continue
-            after = self._runnable[queues].positions.pop(0)
+        while position := self.turns.pick(queues, lambda at: self.fetch(Needs(submissions=at))):
             try:
-                host = self._viewed(after)
+                host = self._viewed(position)
                 if host.origin.queue not in queues:
-                    raise unviewed(after)
+                    raise unviewed(position)
                 if host.state is State.QUEUED and not host.not_before:  # or another came first
                     return [host, *self.joined(host)]
             except StoreCorrupt as error:
                 if not quiet:
                     logger.error("Skipping a runnable submission. %s", error)
+            self.turns.skipped.add(position)
+        return []
+
+    def share(self, member: Submission) -> Share:
+        self.conversation(member.origin.conversation)
+        return Share(member.origin.queue, self._known.shares.get(member.origin.token, 0))
 
     def _list_freed(self) -> None:
-        """Add what this transaction has made runnable to the lists that it began with."""
-        freed, self._freed = self._freed, []
-        for changed in filter(None, map(self.submission, freed if self._runnable else ())):
-            if changed.settled and changed.claimed is None and not changed.joined_to:
-                self._runnable.clear()  # it may not have been first in line
-            elif not self.conversation(changed.origin.conversation).condemned:
+        """Add what this transaction has made runnable to the rotas that it began with."""
+        (freed, self._freed), rotas = (self._freed, []), self.turns.rotas
+        self.turns.skipped.difference_update(freed)
+        for changed in filter(None, map(self.submission, freed if rotas else ())):
+            conversation = self.conversation(changed.origin.conversation)
+            is_unclaimed = changed.settled and changed.claimed is None and not changed.joined_to
+            if is_unclaimed or (conversation.ranked and conversation.unsettled):
+                rotas.clear()  # it may not have been first in line, or its line has a priority
+            elif not conversation.condemned:
                 for first in self.behind(changed, 1) if changed.settled else [changed]:
-                    for queues, listed in self._runnable.items():
-                        position = first.origin.entry
-                        if first.origin.queue in queues and position < listed.until:
-                            insort(listed.positions, position)
+                    for queues, rota in rotas.items():
+                        if first.origin.queue in queues and first.state is State.QUEUED:
+                            rota.add(self.share(first), first.origin.entry)
 
     def _viewed(self, position: int) -> Submission:
         if (submission := self.submission(position)) is None:

@@ -14,10 +14,13 @@ from ebbstore.domain.conversation_events import (
     ConversationResumed,
     ConversationRetained,
     ConversationUnpinned,
+    ConversationUpdated,
 )
 from ebbstore.domain.entry import AnyEntry, EntryEvent, ValueEvent
 from ebbstore.domain.event import Event, topics_of
 from ebbstore.domain.output import OutputRecorded
+from ebbstore.domain.queues import QueueSet
+from ebbstore.domain.schedules import ScheduleFired, ScheduleSet
 from ebbstore.domain.stream_events import StreamEnded, StreamEvent
 from ebbstore.domain.submission_events import (
     SubmissionAdmitted,
@@ -47,6 +50,9 @@ _FREEING = topics_of(
 )
 _DELAYING = topics_of(SubmissionAdmitted, SubmissionRequeued, SubmissionSuspended)
 _DATED = topics_of(OutputRecorded, StreamEvent)  # those that may have a deadline
+_LIFTING = topics_of(
+    SubmissionSettled, SubmissionSuspended, ConversationErased, ConversationUpdated, QueueSet
+)
 _QUEUEING = topics_of(
     SubmissionAdmitted,
     SubmissionRequeued,
@@ -79,7 +85,7 @@ class Transaction(Write):
         # Taken away until the commit, so that a failure leaves nothing of it.
         caches = sql.keyring.caches
         self.known: Known = Known() if caches.known is None else caches.known
-        caches.known, self.repository = None, Repository(sql, self.known)
+        caches.known, self.repository = None, Repository(sql, self.known, now)
         ending, asked = ask_end(sql), self.repository.ask(needs) + self._ask(needs)
         self._end, self._epoch, self.now = ending(), database.epoch, now()
         self.follows_others = is_stale = self.known.end != (end := self._stamp(self._end[1]))
@@ -125,6 +131,10 @@ class Transaction(Write):
             self.saved += [(each, event) for each in aggregates for event in each.pending_events]
         self._application.save(*aggregates, transaction=self)
 
+    def record(self, event: Event) -> None:
+        """One that has no aggregate."""
+        self._application.save(event, transaction=self)
+
     def finish(self) -> None:
         """Call it before the commit."""
         if self.sql.unwritten:
@@ -146,6 +156,8 @@ class Transaction(Write):
     def recorded(self, event: Event) -> None:
         self.repository.notice(event)
         self.touched.update((event.token, entry := getattr(event, "entry", 0)))
+        if event.TOPIC in _LIFTING:
+            self._note_room(event, self.known.entries.get(entry))
         if event.TOPIC in _QUEUEING or isinstance(event, SubmissionSettled):
             self._note_work(event, self.known.entries.get(entry))
         elif isinstance(event, StreamEnded) and (tail := self.tails.get(entry)):
@@ -156,11 +168,21 @@ class Transaction(Write):
             self.freed = True
         elif event.TOPIC in _DELAYING and isinstance(event, EntryEvent):
             self.arm(event.changes()["not_before"])
-        elif type(event) is ConversationRetained:
+        elif isinstance(event, ConversationRetained | ScheduleSet | ScheduleFired):
             self.arm(event.due)
         elif event.TOPIC in _DATED:
             self.arm(event.ref.expires_at if isinstance(event, ValueEvent) else None)
             self.arm(event.changes().get("due") if isinstance(event, StreamEvent) else None)
+
+    def _note_room(self, event: Event, changed: AnyEntry | None) -> None:
+        """A limit may have lifted."""
+        if isinstance(event, ConversationUpdated):
+            found = self.known.conversations.get(event.conversation)
+            if found and not found.unsettled:
+                return
+        if not (changed and changed.origin.queue in self.known.unset):
+            self.queued.add(None)
+            self.touched.add(WORK)
 
     def _note_work(self, event: Event, changed: AnyEntry | None) -> None:
         conversation = self.known.conversations.get(event.conversation)

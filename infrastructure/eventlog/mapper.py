@@ -17,7 +17,15 @@ from eventsourcing import persistence
 from eventsourcing.persistence import StoredEvent
 from xxhash import xxh3_64_hexdigest
 
-from ebbstore.domain import conversation_events, message, output, stream_events, submission_events
+from ebbstore.domain import (
+    conversation_events,
+    message,
+    output,
+    queues,
+    schedules,
+    stream_events,
+    submission_events,
+)
 from ebbstore.domain.errors import StoreCorrupt, UnsupportedFormat
 from ebbstore.domain.event import EVENT_TYPES, Event
 from ebbstore.domain.records import Wait, assemble
@@ -25,7 +33,7 @@ from ebbstore.domain.refs import Ref, is_inline
 from ebbstore.domain.text import from_json, to_bytes, to_text, well_formed
 
 # Importing these defines every event type.
-_MODULES = conversation_events, message, output, stream_events, submission_events
+_MODULES = conversation_events, message, output, queues, schedules, stream_events, submission_events
 Fields = dict[str, Any]
 _Converters = list[tuple[str, Callable[[Any], Any]]]
 UNREADABLE = ValueError, KeyError, TypeError, AttributeError, OverflowError, msgspec.DecodeError

@@ -118,10 +118,17 @@ def _ages(stats: Stats) -> Iterator[tuple[float, _Labels]]:
         yield age, {"messaging.destination.name": queue.name}
 
 
+def _held(stats: Stats) -> Iterator[tuple[float, _Labels]]:
+    for queue in stats.queues:
+        if queue.held_by:
+            yield 1, {"messaging.destination.name": queue.name, "ebbstore.limit": queue.held_by}
+
+
 def _sizes(stats: Stats) -> Iterator[tuple[float, _Labels]]:
     return ((size, {"ebbstore.part": part}) for part, size in vars(stats.space).items())
 
 
 _gauge("ebbstore.queue.depth", "{submission}", _depths)
 _gauge("ebbstore.queue.age", "s", _ages)
+_gauge("ebbstore.queue.held", "1", _held)
 _gauge("ebbstore.size", "By", _sizes)

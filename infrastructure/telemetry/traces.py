@@ -66,7 +66,7 @@ class AttemptSpan:
     def __init__(self, fence: Fence, resumed: bool) -> None:
         admitted = fence.admitted
         self._span: Span = INVALID_SPAN
-        self._queue, self._began, self._has_ended = admitted.queue, time.perf_counter(), False
+        self._queue, self._began, self.outcome = admitted.queue, time.perf_counter(), ""
         self.error_type: str | None = None
         if _is_on():
             context = _propagator.extract({"traceparent": admitted.trace or ""})
@@ -100,8 +100,8 @@ class AttemptSpan:
 
     def end(self, outcome: str) -> None:
         """Only the first call counts."""
-        if not self._has_ended:
-            self._has_ended = True
+        if not self.outcome:
+            self.outcome = outcome
             meters.processed(self._queue, time.perf_counter() - self._began, self.error_type)
             self._span.set_attribute("ebbstore.outcome", outcome)
             if self.error_type:

@@ -178,6 +178,13 @@ BY_PARAMETER = {
     "concurrency": POSITIVE,
     "conversation": NAME,
     "conversations": Kind(["chat"], {InvalidInput: [None, 7, "chat", [7], [""]]}, ([],)),
+    "cron": Kind(
+        "0 9 * * 1",
+        {
+            InvalidInput: [None, 7, "", "daily", "61 * * * *", "0 0 31 2 *", *ODD_TEXT],
+            LimitExceeded: ["*" * 257],
+        },
+    ),
     "data": Kind(
         None,
         {InvalidInput: [b"a", {1}, *NOT_JSON], LimitExceeded: [nested(200)]},
@@ -213,7 +220,23 @@ BY_PARAMETER = {
     "order": Kind("started", {InvalidInput: [None, 7, "newest", ["recent"]]}, ("recent",)),
     "owner": NAME,
     "path": PATH,
+    "paused": FLAG,
+    "per_owner": POSITIVE.or_none()._replace(good=None, odd=(2**70, None)),
     "position": COUNT,
+    "priority": Kind(
+        0, {InvalidInput: [None, "1", 1.0, True, 10_001, -(2**70)]}, (10_000, -10_000)
+    ),
+    "rate": Kind(
+        None,
+        {InvalidInput: [7, "1/s", (1,), (0, timedelta(1)), (1, 60), (1, timedelta())]},
+        ((2**70, timedelta.max), None),
+    ),
+    "spend": FLAG,
+    "tz": Kind(
+        "UTC",
+        {InvalidInput: [None, 7, "", "Mars/Olympus", "Europe", "/etc/passwd", *ODD_TEXT]},
+        ("Asia/Kolkata",),
+    ),
     "progress": Kind(lambda *_: None, {InvalidInput: [7, "bar"]}),
     "projection": Kind(None, {InvalidInput: [None, 7, print]}),
     "queue": NAME,
@@ -263,7 +286,19 @@ BY_PARAMETER = {
 
 # Where a name means something else than it does in the table above.
 BY_METHOD = {
-    "attempt.spawn": {"timeout": POSITIVE_DURATION},
+    "attempt.spawn": {"timeout": POSITIVE_DURATION, "priority": BY_PARAMETER["priority"].or_none()},
+    "queues.set": {"concurrency": POSITIVE.or_none()},
+    "schedules.set": {
+        "timeout": POSITIVE_DURATION,
+        "message": Kind(
+            "go",
+            {
+                InvalidInput: [None, 7, b"a", *NOT_JSON[:-1]],
+                LimitExceeded: [nested(201), "x" * 32_768],
+            },
+            ("", [], "\0\udc80", nested(200)),
+        ),
+    },
     "attempt.wait_for": {"timeout": DURATION.or_none()._replace(odd=(None, timedelta.max))},
     "audit.history": {"newest": BY_PARAMETER["full"]},
     "audit.replay": {"conversation": NAME.or_none()},
@@ -312,6 +347,7 @@ BY_METHOD = {
             },
             (KeyError, [], [KeyError] * 100),
         ),
+        "delay": Kind(None, {InvalidInput: [7, timedelta(1)]}),
         "first": DURATION,
         "factor": Kind(2, {InvalidInput: [None, "2", True, 0.5, 1001, math.nan]}, (1, 1000.0)),
         "longest": DURATION,

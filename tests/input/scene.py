@@ -13,6 +13,7 @@ from ebbstore import Limits, Retention, Retry, Store, Suspended, Worker
 from tests.input.arguments import BY_METHOD, BY_PARAMETER, IDS
 
 SECTIONS = ["values", "outputs", "messages", "conversations", "submissions", "streams", "audit"]
+SECTIONS += ["queues", "schedules"]
 OWNERS = [*SECTIONS, "store", "attempt", "writer", "run", "classes"]
 numbers = itertools.count()
 

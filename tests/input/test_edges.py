@@ -61,7 +61,7 @@ def retries(write, read, clock):
     retry = Retry([*[OSError] * 99, KeyError], first=LONGEST / 2, factor=1000, longest=forever)
     (worker := Worker(write, fail, queues=[NAME], retry=retry)).run()
     assert LONGEST / 4 <= read.submissions.get(id).not_before - clock() <= LONGEST / 2
-    assert LONGEST / 2 <= retry.delay(10**30) <= LONGEST
+    assert LONGEST / 2 <= retry.wait(KeyError(), 10**30, START) <= LONGEST
 
 
 def steps(write, read, clock):

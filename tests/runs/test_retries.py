@@ -1,4 +1,6 @@
 from datetime import timedelta
+from email.utils import format_datetime
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +17,7 @@ from ebbstore import (
 )
 from tests.runs.support import DAY, claim, fail, never, now, park, start
 from tests.servers import eventually
-from tests.support import drain, noise
+from tests.support import START, drain, noise
 
 SECOND = timedelta(seconds=1)
 
@@ -63,8 +65,10 @@ def test_which_errors_are_retried(store, retry, error, attempts):
 
 
 def test_delays_have_jitter_and_never_overflow():
-    assert len({Retry().delay(1) for _ in range(20)}) > 10
-    assert Retry(factor=1000, longest=timedelta.max).delay(2**62) > 100 * 365 * DAY
+    assert len({Retry().wait(KeyError(), 1, START) for _ in range(20)}) > 10
+    assert (
+        Retry(factor=1000, longest=timedelta.max).wait(KeyError(), 2**62, START) > 100 * 365 * DAY
+    )
 
 
 def test_a_traceback_is_off_the_timeline_and_expires_like_an_output(store, clock):
@@ -203,3 +207,43 @@ def test_follow_ups_that_had_joined_a_run_join_its_retry(store, asked):
         "For four",
     ]
     assert store.submissions.retry(old[1]).state == "completed"
+
+
+def refusal(**headers):
+    error = ConnectionError("429")
+    error.response = SimpleNamespace(headers={k.replace("_", "-"): v for k, v in headers.items()})
+    return error
+
+
+def wrapped(error):
+    outer = ConnectionError("The model failed.")
+    outer.__cause__ = error
+    return ExceptionGroup("", [outer])
+
+
+@pytest.mark.parametrize(
+    ("error", "delay", "seconds"),
+    [
+        (refusal(Retry_After="20"), None, 20),
+        (refusal(retry_after_ms="20500"), None, 20.5),
+        (refusal(retry_after=format_datetime(START + 90 * SECOND, usegmt=True)), None, 90),
+        (wrapped(refusal(retry_after="600")), None, 600),
+        (refusal(retry_after="20"), lambda error: 30 * SECOND, 30),
+        (refusal(retry_after="20"), lambda error: SECOND, 20),
+        (refusal(retry_after="soon"), lambda error: 3 * SECOND, 3),
+        (refusal(retry_after="-5"), lambda error: 3 * SECOND, 3),
+    ],
+)
+def test_a_retry_waits_as_long_as_the_provider_asks(store, error, delay, seconds):
+    def handle(attempt):
+        raise error
+
+    id = store.submissions.admit("chat", "go").id
+    Worker(store, handle, retry=Retry(delay=delay)).drain()
+    assert store.submissions.get(id).not_before == START + seconds * SECOND
+
+
+def test_a_delay_that_is_no_duration_fails_the_run_with_its_own_error(store):
+    id = store.submissions.admit("chat", "go").id
+    Worker(store, lambda attempt: 1 / 0, retry=Retry(delay=lambda error: 5)).drain()
+    assert store.submissions.get(id).error.startswith("ZeroDivisionError")

@@ -3,7 +3,7 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import count
+from itertools import count, groupby
 
 STALL = object()  # in a reply: send nothing more until the provider is released
 
@@ -28,9 +28,11 @@ def results(messages):
 
 
 def story(messages):
-    """A line for each text, call and result."""
-    lines = []
-    for message in messages:
+    """A line for each text, call and result. Parallel calls may end in any order."""
+    lines, runs = [], groupby(messages, lambda message: message["role"] == "tool")
+    for message in [
+        m for is_result, run in runs for m in (sorted(run, key=text_of) if is_result else run)
+    ]:
         lines += [text_of(message)] * bool(text_of(message))
         lines += [f"{each['function']['name']}()" for each in message.get("tool_calls") or ()]
     return lines

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from datetime import datetime
 
+from ebbstore.application.queue import limits
 from ebbstore.application.retention.tick import Tick
 from ebbstore.domain.records import QueueStats, Space, Stats
 from ebbstore.infrastructure.blobs import totals
@@ -54,7 +55,8 @@ def queues(sql: Connection, now: datetime) -> tuple[QueueStats, ...]:
         admitted = first.origin
         age = None if oldest.reason == "failed" else now - admitted.timestamp
         counts = {group.reason: group.size for group in groups}
-        found.append(QueueStats(admitted.queue, **counts, oldest=age))
+        held_by = limits.holding_back(sql, admitted.queue, now) if "runnable" in counts else None
+        found.append(QueueStats(admitted.queue, **counts, oldest=age, held_by=held_by))
     return tuple(sorted(found, key=lambda each: each.name))
 
 

@@ -156,17 +156,20 @@ class _Verifier:
         if chain.has_rows_before_the_start(sql) or (extra and not self._problems):
             self._report("chain", "the log's pages hold events that are outside the chain")
         views = [table for view in projections.VIEWS for table in view.tables.items()]
-        for table, key in views:
-            self._compare_table(sql, table, key)
+        for view in projections.VIEWS:
+            for table, key in view.tables.items():
+                self._compare_table(sql, table, key, view.compared.get(table))
         if all(sql.has_table(table) for table, _ in views):
             self._check_orphans(sql)
 
-    def _compare_table(self, sql: Connection, table: str, key: tuple[str, ...]) -> None:
+    def _compare_table(
+        self, sql: Connection, table: str, key: tuple[str, ...], part: str | None
+    ) -> None:
         if not sql.has_table(table):
             self._report("view", f"the view {table} is missing")
             return
         expected, found = (
-            itertools.chain.from_iterable(tables.pages(side, table, key))
+            itertools.chain.from_iterable(tables.pages(side, f"({part}) p" if part else table, key))
             for side in (self._scratch, sql)
         )
         try:

@@ -9,13 +9,15 @@ from ebbstore.application.streams import lifecycle
 from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.entry import Mark
 from ebbstore.domain.errors import AttemptErased, NotFound, StoreCorrupt
+from ebbstore.domain.queues import Room
 from ebbstore.domain.records import SubmissionState as State
 from ebbstore.domain.submission import MAX_JOINED, Fence, Submission
-from ebbstore.domain.submission_events import SubmissionSpawned
+from ebbstore.domain.submission_events import SubmissionDue, SubmissionRequeued, SubmissionSpawned
 from ebbstore.infrastructure.commit.needs import Line, Needs
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.database.interface import Connection
+from ebbstore.infrastructure.eventlog import log
 from ebbstore.projections import queue, steps
 from ebbstore.projections.view import slices
 
@@ -107,11 +109,14 @@ def _release_due(tx: Transaction, due: list[Submission]) -> None:
         tx.save(submission)
 
 
-def has_work(sql: Connection, queues: tuple[str, ...], now: datetime) -> bool:
-    """Whether a claim would find something to do."""
-    repository = Repository(sql)
+def prospects(
+    sql: Connection, queues: tuple[str, ...], now: datetime
+) -> tuple[bool, datetime | None]:
+    """Whether a claim would find something to do, and when a rate that is used up frees."""
+    repository = Repository(sql, now=lambda: now)
     found = repository.runnable(queues, quiet=True)
-    return bool(found or (repository.has_due(now) and repository.due(now, _PAGE)[0]))
+    has_work = bool(found or (repository.has_due(now) and repository.due(now, _PAGE)[0]))
+    return has_work, repository.turns.reopens(queues)
 
 
 def to_claim(queues: tuple[str, ...], most: int = 1) -> Needs:
@@ -141,11 +146,26 @@ def claim(tx: Transaction, owner: str, lease: timedelta, queues: tuple[str, ...]
             return tx.repository.has_due(tx.now) and bool(tx.repository.due(tx.now, _PAGE)[0])
         submission, *joined = found
         resumed = submission.is_resuming
-        claimed = submission.claim(tx.now, owner, lease)
+        held = until = None
+        if room := tx.repository.turns.room(submission.origin.queue):
+            held = _held_back(tx, submission, room) if submission.deadline else None
+            until = tx.now + room.settings.rate[1] if room.settings.rate else None
+        claimed = submission.claim(tx.now, owner, lease, held, until)
         save(tx, submission)
         if claimed:
+            if room:
+                room.start(submission.origin.entry, tx.repository.share(submission).owner, until)
             return Claim(submission, joined, resumed)
     return True
+
+
+def _held_back(tx: Transaction, retry: Submission, room: Room) -> timedelta | None:
+    """For how long it has been runnable, if a limit may be the reason."""
+    before, last = [row.decode() for row in log.history(tx.sql, retry.id, retry.version - 2)]
+    since = last.timestamp
+    if isinstance(last, SubmissionDue) and isinstance(before, SubmissionRequeued):
+        since = before.not_before or since  # the end of its delay may have been recorded late
+    return tx.now - since if room.may_have_held(since) and since < tx.now else None
 
 
 def claim_some(

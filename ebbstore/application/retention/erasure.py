@@ -23,6 +23,7 @@ from ebbstore.infrastructure.database.interface import Connection, KeysRemain, R
 from ebbstore.infrastructure.eventlog import log, purges
 from ebbstore.projections import (
     conversation_pages,
+    schedules,
     steps,
     streams,
     timeline,
@@ -168,10 +169,10 @@ def _record(
     if conversation.erased:
         (row,) = log.page(sql, 0, tx.head.position, 1, token=token)
         return Receipt(token, row.position, row.decode().timestamp, 0, 0, 0, 0, 0, 0)
-    streaming = bool(idle_since) and streams.any_live(sql, token)
+    is_live = bool(idle_since) and (streams.any_live(sql, token) or schedules.any_in(sql, token))
     waiters = steps.waiters_in(sql, token) if conversation.unsettled else []
     name_hash = salted(sql, name).hex()
-    conversation.erase(tx.now, new_id(), name_hash, idle_since, streaming, final=final)
+    conversation.erase(tx.now, new_id(), name_hash, idle_since, is_live, final=final)
     sums = blobs.owned_alone(sql, token)
     counts, position = _counts(sql, token, sums), tx.next_position
     blobs.erase(tx, token, sums)

@@ -17,7 +17,7 @@ from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import log
-from ebbstore.projections import conversation_pages, streams
+from ebbstore.projections import conversation_pages, schedules, streams
 from ebbstore.projections.view import PER_QUERY, Query
 
 _BATCH = 32
@@ -69,7 +69,8 @@ def confirmation(transactions: Transactions, name: str) -> Callable[[Transaction
     def is_needed(tx: Transaction) -> bool:
         """A parent looks up its children each time that its handler runs again."""
         runs = (retries.latest(tx, id) for id in parents)
-        return streams.any_live(tx.sql, token) or any(run and not run.settled for run in runs)
+        is_live = streams.any_live(tx.sql, token) or schedules.any_in(tx.sql, token)
+        return is_live or any(run and not run.settled for run in runs)
 
     while rows := transactions.read(partial(log.page, after=reached, until=LARGEST, token=token)):
         for row in rows:

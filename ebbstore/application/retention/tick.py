@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from ebbstore.application.queue import submissions
+from ebbstore.application.queue import scheduling, submissions
 from ebbstore.application.retention import pending_erasures
 from ebbstore.application.retention.erasure import Erasure
 from ebbstore.application.retention.merging import Merging
@@ -17,6 +17,7 @@ from ebbstore.application.values.old_objects import OldObjects
 from ebbstore.application.values.staging import Staging
 from ebbstore.application.values.uploads import Uploads
 from ebbstore.domain.errors import StoreCorrupt
+from ebbstore.domain.policies import Limits
 from ebbstore.domain.records import TickReport
 from ebbstore.domain.retention import ValueLifetime
 from ebbstore.infrastructure.blobs import table as blobs
@@ -26,7 +27,7 @@ from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.database.interface import REBUILD_OR_RESTORE, Connection, DiskFull
 from ebbstore.infrastructure.eventlog import purges
-from ebbstore.projections import conversations, queue, stream_retention, value_retention
+from ebbstore.projections import conversations, queue, schedules, stream_retention, value_retention
 from ebbstore.projections.view import slices
 
 T = TypeVar("T")
@@ -45,6 +46,7 @@ class Tick:
     merging: Merging
     uploads: Uploads | None
     old_objects: OldObjects | None
+    limits: Limits
 
     def next_due(self) -> datetime | None:
         def earliest(sql: Connection) -> datetime | None:
@@ -53,6 +55,7 @@ class Tick:
                 value_retention.next_due(sql),
                 stream_retention.next_due(sql),
                 queue.next_due(sql),
+                schedules.next_due(sql),
                 conversations.next_due(sql),
                 blobs.next_due(sql, bucket=False),
                 self.uploads.next_due(sql, now) if self.uploads else None,
@@ -89,6 +92,8 @@ class Tick:
             return sum(self._run(command, some, errors) for some in slices(subjects, _PER_COMMIT))
 
         errors.extend(attempt(self._release_due, now) or [])
+        for schedule in attempt(read, partial(scheduling.due, now=now, limit=BATCH)) or []:
+            attempt(scheduling.fire, self.transactions, self.staging, self.limits, schedule)
         due_streams = attempt(read, lambda sql: stream_retention.due(sql, now, BATCH)) or []
         unfinished = self._without_message(due_streams) if due_streams else []
         run(lifecycle.review, unfinished)

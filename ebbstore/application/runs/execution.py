@@ -121,8 +121,12 @@ class Execution:
         else:
             await self.fail(error)
 
-    async def requeue(self, delay: timedelta | None = None, error: str | None = None) -> None:
-        await self._end(lambda tx, owned: owned.requeue(tx.now, delay, error), interrupt=True)
+    async def requeue(
+        self, delay: timedelta | None = None, error: str | None = None, spend: bool = True
+    ) -> None:
+        await self._end(
+            lambda tx, owned: owned.requeue(tx.now, delay, error, spend), interrupt=True
+        )
         self.span.end("requeued")
 
     async def _traceback(self, work: Unit, error: str | BaseException) -> Draft | None:

@@ -9,7 +9,7 @@ from ebbstore.application.runtime import Runtime
 from ebbstore.application.writing.batches import unit
 from ebbstore.application.writing.entries import Draft
 from ebbstore.application.writing.units import Unit
-from ebbstore.domain import checks, records
+from ebbstore.domain import checks, queues, records
 from ebbstore.domain.entry import AnyEntry, Header
 from ebbstore.domain.message import Message
 from ebbstore.domain.output import ToolOutput
@@ -85,6 +85,7 @@ def terms(
     timeout: object,
     queue: object,
     not_before: object,
+    priority: object,
     parent: str | None = None,
 ) -> Terms:
     return Terms(
@@ -93,6 +94,7 @@ def terms(
         checks.name(queue, "queue"),
         None if not_before is None else checks.moment(not_before, "not_before"),
         parent,
+        priority=queues.priority(priority),
     )
 
 
