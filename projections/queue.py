@@ -184,6 +184,12 @@ def _review_line(sql: Sql, token: int) -> None:
     sql.pending(_SHARES)[token, None] = token, None, 0
 
 
+def skip_review(sql: Sql, token: int) -> None:
+    """For a writer who knows that the line is empty now."""
+    sql.pending(_FIRST_IN_LINE).pop(token, None)
+    sql.pending(_SHARES).pop((token, None), None)
+
+
 @view.on(events.SubmissionEvent)
 def _changed(sql: Sql, position: int, event: events.SubmissionEvent) -> None:
     changes = event.changes()

@@ -39,8 +39,12 @@ view = View(
     """,
 )
 _STARTED = Insert(f"INSERT INTO stream_retention VALUES {{?, ?, ?, ?, 0, {IS_PINNED}}}")
-_DUE = Update("stream_retention", "position due", "due = v.due", "position = v.position")
-_KEPT = Update("stream_retention", "position", "has_message = 1", "position = v.position")
+_CHANGED = Update(
+    "stream_retention",
+    "position due kept",
+    "due = COALESCE(v.due, due), has_message = has_message | v.kept",
+    "position = v.position",
+)
 
 
 @view.on(StreamEvent)
@@ -49,13 +53,10 @@ def _changed(sql: Sql, position: int, event: StreamEvent) -> None:
     if isinstance(event, StreamStarted):
         row = (position, event.originator_id, event.token, due, event.token)
         _STARTED.add(sql, row)
-    elif due is not None:
-        _DUE.add(sql, event.entry, event.entry, due)
-
-
-@view.on(StreamMessageKept)
-def _message_kept(sql: Sql, position: int, event: StreamMessageKept) -> None:
-    _KEPT.add(sql, event.entry, event.entry)
+    elif due is not None or isinstance(event, StreamMessageKept):
+        _, before, kept = sql.pending(_CHANGED).get(event.entry, (0, None, 0))
+        kept |= isinstance(event, StreamMessageKept)
+        _CHANGED.add(sql, event.entry, event.entry, before if due is None else due, kept)
 
 
 @view.on(ChunksExpired)

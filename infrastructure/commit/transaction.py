@@ -43,6 +43,7 @@ from ebbstore.infrastructure.database.watcher import WORK
 from ebbstore.infrastructure.eventlog.head import Head, ask_end
 from ebbstore.infrastructure.eventlog.recorder import EbbApplication
 from ebbstore.infrastructure.telemetry import meters
+from ebbstore.projections import queue
 from ebbstore.projections.view import Answer, slices
 
 _FREEING = topics_of(
@@ -186,7 +187,9 @@ class Transaction(Write):
 
     def _note_work(self, event: Event, changed: AnyEntry | None) -> None:
         conversation = self.known.conversations.get(event.conversation)
-        if not (conversation and conversation.unsettled == 0):
+        if conversation and conversation.unsettled == 0:
+            queue.skip_review(self.sql, event.token)
+        else:
             is_own = changed and not changed.settled  # or else it is whichever is next in line
             self.queued.add(changed.origin.queue if changed and is_own else None)
             self.touched.add(WORK)

@@ -99,6 +99,16 @@ def talk(store):
     store.submissions.admit("waiting", "still to do", attachments=[Attachment(BINARY)])
 
 
+def plan(store, clock):
+    store.queues.set("gpu", concurrency=2, per_owner=1, rate=(5, timedelta(minutes=1)))
+    for name in "daily", "dropped":
+        store.schedules.set(name, "planned", JSON, cron="0 9 * * *", queue="gpu", priority=1)
+    store.schedules.delete("dropped")
+    clock.advance(days=1)
+    drain(store)
+    store.submissions.claim("worker", queues=["gpu"]).requeue(spend=False)
+
+
 def cut_an_erasure_short(store):
     """A finished erasure takes the event that decided it along."""
 
@@ -126,6 +136,7 @@ def main():
             asyncio.run(cancel_a_claim(path, options))
             work(store, clock)
             run(store, clock)
+            plan(store, clock)
             talk(store)
             cut_an_erasure_short(store)
             store.backup(target)
