@@ -26,6 +26,7 @@ _ACTIVITY = EntryAdded, SubmissionSettled, events.ConversationResumed
 _REVISING = topics_of(
     *(events.ConversationPinned, events.ConversationPaused, events.ConversationResumed),
     *(events.ConversationForked, events.VisibilityChanged, SubmissionFailed, SubmissionAborted),
+    events.EntriesRedacted,
 )
 
 

@@ -35,6 +35,31 @@ class EntriesRestored(VisibilityChanged):
     HIDES = False
 
 
+class EntryAnnotated(Event):
+    """`meta` is the notes on the entry with this `id`, in place of any earlier ones."""
+
+    TOPIC = "ebb.conversation.annotated"
+
+    id: str
+    entry: int
+    meta: Meta | None = None
+
+
+class EntriesRedacted(Event):
+    """These entries' content is gone from the earlier events. Delete what you have made of it.
+
+    The `trimmed` streams have lost only their parts. `stubs` has, by position, the SHA-256 of each
+    event that was rewritten.
+    """
+
+    TOPIC = "ebb.conversation.redacted"
+
+    ids: tuple[str, ...]
+    entries: tuple[int, ...]
+    trimmed: tuple[int, ...] = ()
+    stubs: dict[str, str]
+
+
 class ConversationRewound(Event):
     """The turn `to`, which has this `place` in the line, was hidden with all later ones."""
 

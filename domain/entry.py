@@ -47,7 +47,10 @@ def _aggregate_type(kind: EntryKind) -> Any:
 
 
 class EntryAdded(EntryEvent):
-    """The first event of an aggregate. `copied` marks one that a fork wrote."""
+    """The first event of an aggregate. `copied` marks one that a fork wrote.
+
+    Of one that is `redacted`, the log has only what the redaction has left.
+    """
 
     KIND: ClassVar[EntryKind]
 
@@ -55,6 +58,7 @@ class EntryAdded(EntryEvent):
     meta: Meta | None = None
     key: str | None = None
     copied: bool = False
+    redacted: bool | None = None
 
     def mutate(self, aggregate: Any) -> Any:
         return _aggregate_type(self.KIND).at_start(self)
@@ -198,7 +202,7 @@ class EntryAggregate(BaseAggregate[str], Generic[Origin]):
 
     def require_repeat(self, draft: "AnyEntry") -> None:
         """A draft with this entry's key must have its content too."""
-        if self.origin.content() != draft.origin.content():
+        if not self.origin.redacted and self.origin.content() != draft.origin.content():
             raise Conflict(
                 f"The key {draft.origin.key!r} was used for other content, in {self.origin.KIND} "
                 f"{self.id}. Use a new key."

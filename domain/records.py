@@ -169,6 +169,18 @@ class Entry:
     purpose: Purpose | None = None  # of an output that the store recorded for a run
     attempt: int | None = None  # the number of the attempt that wrote it
     repeats: str | None = None  # see NewEntry
+    notes: Meta | None = None
+    redacted: bool = False  # so its value is a placeholder
+
+
+@dataclass(frozen=True)
+class Hit:
+    """An entry that has a text, with the words around its first match. `cursor` orders hits."""
+
+    conversation: str
+    entry: Entry
+    excerpt: str
+    cursor: int = 0
 
 
 @dataclass(frozen=True)
@@ -293,7 +305,7 @@ class ReconcileReport:
 
 @dataclass(frozen=True)
 class Receipt:
-    """What an erasure removed. `shared` counts values that another conversation still owns."""
+    """What an erasure or a redaction removed. `shared` counts values that have another owner."""
 
     token: int
     position: int
@@ -306,6 +318,7 @@ class Receipt:
     chunks: int
     pending: tuple[str, ...] = ()  # why some of the erased bytes have not been removed yet
     forks: tuple[str, ...] = ()  # the conversations that still hold copies of its entries
+    calls_kept: int = 0  # of models, which stay in its owner's usage until `erase_owner`
 
 
 @dataclass(frozen=True)
@@ -330,6 +343,7 @@ class Verification:
     values: int
     expired: int
     erased: int
+    redacted: int = 0  # events that a redaction has rewritten
 
 
 @dataclass(frozen=True)

@@ -102,8 +102,8 @@ class Stream(EntryAggregate[events.StreamStarted]):
     def can_expire_chunks(self, now: datetime) -> bool:
         return self.kept is not None and self.due is not None and self.due <= now
 
-    def expire_chunks(self, now: datetime) -> None:
-        if not self.can_expire_chunks(now):
+    def expire_chunks(self, now: datetime, *, early: bool = False) -> None:
+        if not (early or self.can_expire_chunks(now)):
             raise Conflict(f"Stream {self.id} has no chunks that are due to expire.")
         self._trigger(events.ChunksExpired, now)
 

@@ -38,6 +38,7 @@ from ebbstore.domain.records import (
     Conversation,
     ConversationState,
     Entry,
+    Hit,
     LogEntry,
     Match,
     Message,
@@ -62,6 +63,7 @@ from ebbstore.domain.records import (
 from ebbstore.domain.refs import Attachment, Meta, Ref, Value, ValueExpired
 from ebbstore.domain.retry import Retry
 from ebbstore.domain.schedules import Schedule
+from ebbstore.domain.usage import Usage
 from ebbstore.worker.worker import Worker
 
 __all__ = [
@@ -81,6 +83,7 @@ __all__ = [
     "EbbstoreError",
     "Entry",
     "Erased",
+    "Hit",
     "InvalidInput",
     "LeaseLost",
     "LimitExceeded",
@@ -124,6 +127,7 @@ __all__ = [
     "Suspended",
     "TickReport",
     "UnsupportedFormat",
+    "Usage",
     "Value",
     "ValueCorrupt",
     "ValueExpired",

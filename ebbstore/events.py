@@ -13,8 +13,10 @@ from ebbstore.domain.conversation_events import (
     ConversationSpawned,
     ConversationUnpinned,
     ConversationUpdated,
+    EntriesRedacted,
     EntriesRestored,
     EntriesRetracted,
+    EntryAnnotated,
 )
 from ebbstore.domain.entry import EntryAdded, ExpiryEvent, ValueEvent
 from ebbstore.domain.event import Event
@@ -55,6 +57,7 @@ from ebbstore.domain.submission_events import (
     SubmissionWaitElapsed,
     SubmissionWoken,
 )
+from ebbstore.domain.usage import LedgerOpened, ModelCalled, UsageKept
 
 __all__ = [
     "AttachmentsExpired",
@@ -71,12 +74,16 @@ __all__ = [
     "ConversationSpawned",
     "ConversationUnpinned",
     "ConversationUpdated",
+    "EntriesRedacted",
     "EntriesRestored",
     "EntriesRetracted",
     "EntryAdded",
+    "EntryAnnotated",
     "Event",
     "ExpiryEvent",
+    "LedgerOpened",
     "MessageAppended",
+    "ModelCalled",
     "OutputExpired",
     "OutputRecorded",
     "QueueSet",
@@ -110,5 +117,6 @@ __all__ = [
     "SubmissionSuspended",
     "SubmissionWaitElapsed",
     "SubmissionWoken",
+    "UsageKept",
     "ValueEvent",
 ]

@@ -9,6 +9,7 @@ from functools import cache
 from ebbstore.domain.event import EVENT_TYPES, Event
 from ebbstore.projections import (
     aggregates,
+    calls,
     conversations,
     keys,
     limits,
@@ -31,6 +32,7 @@ from ebbstore.projections.view import Handler, Sql
 VIEWS = (
     aggregates.view,
     conversations.view,
+    calls.view,
     keys.view,
     lineage.view,
     pauses.view,

@@ -44,6 +44,18 @@ def owned(sql: Sql, owner: str) -> Query:
     return _where("owner_hash = ? AND erased = 0 ORDER BY c.token", owner_hash(sql, owner))
 
 
+def tokens(sql: Sql, owner: str | None, name: str | None, after: int, limit: int) -> list[int]:
+    """Of those that match, and are neither erased nor about to be."""
+    chosen: dict[str, object] = {"token > ?": after}
+    if owner is not None:
+        chosen["owner_hash = ?"] = owner_hash(sql, owner)
+    if name is not None:
+        chosen["name_hash = ?"] = salted(sql, name)
+    where = f"{' AND '.join(chosen)} AND erased + condemned = 0 ORDER BY token LIMIT ?"
+    rows = sql.all(f"SELECT token FROM conversations WHERE {where}", (*chosen.values(), limit))
+    return [token for (token,) in rows]
+
+
 def page(
     sql: Sql,
     owner: str | None,

@@ -25,6 +25,7 @@ from ebbstore.domain.conversation_events import (
     ConversationRetained,
     ConversationUnpinned,
     ConversationUpdated,
+    EntriesRedacted,
     Opening,
     VisibilityChanged,
 )
@@ -262,7 +263,14 @@ def _unpinned(sql: Sql, position: int, event: ConversationUnpinned) -> None:
         sql.run("UPDATE conversations SET pinned = 0 WHERE token = ?", (event.token,))
 
 
-for _kind in (Written, SubmissionSettled, VisibilityChanged, Opening, ConversationResumed):
+for _kind in (
+    Written,
+    SubmissionSettled,
+    VisibilityChanged,
+    Opening,
+    ConversationResumed,
+    EntriesRedacted,
+):
     view.on(_kind)(_revised)
 
 

@@ -1,7 +1,7 @@
 """Selects entries for the reader: what the timeline and the retention of values say of each.
 
 A row is the token, position and kind, whether it is retracted, whether it is expired, its deadline,
-and for a stream the position of its message.
+and the positions of a stream's message and of its notes.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from datetime import datetime
 from ebbstore.projections.value_retention import DEADLINE, IS_EXPIRED
 from ebbstore.projections.view import Row, Sql, marks, micros, slices
 
-_SELECT = f"SELECT t.token, t.position, kind, retracted, {IS_EXPIRED}, {DEADLINE}, message FROM"
+_STATE = f"retracted, {IS_EXPIRED}, {DEADLINE}"
+_SELECT = f"SELECT t.token, t.position, kind, {_STATE}, message, notes FROM"
 _ROWS = "timeline t LEFT JOIN value_retention v ON v.position = t.position AND slot = 0 WHERE"
 _RANGE = f"{_SELECT} {_ROWS} t.token = ? AND retracted = ? AND t.position > ? AND t.position < ?"
 

@@ -17,7 +17,7 @@ from ebbstore.domain.stream_events import (
 from ebbstore.projections.bulk import Insert, Update
 from ebbstore.projections.conversations import IS_PINNED
 from ebbstore.projections.timeline import IN_CONVERSATION
-from ebbstore.projections.view import Sql, View, marks, micros, moment, optional_moment, scalar
+from ebbstore.projections.view import Row, Sql, View, marks, micros, moment, optional_moment, scalar
 
 # A pin delays the removal of chunks, but not the marking and salvage that come before it.
 _ARMED = "(pinned = 0 OR has_message = 0)"
@@ -81,6 +81,11 @@ def _unpinned(sql: Sql, position: int, event: ConversationUnpinned) -> None:
 @view.on(ConversationErased)
 def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
     sql.run(f"DELETE FROM stream_retention WHERE {IN_CONVERSATION}", (event.token,))
+
+
+def of_conversation(sql: Sql, token: int) -> list[Row]:
+    """The positions and ids of its streams that still have chunks."""
+    return sql.all(f"SELECT position, id FROM stream_retention WHERE {IN_CONVERSATION}", (token,))
 
 
 def kept(sql: Sql, positions: list[int], now: datetime) -> set[int]:

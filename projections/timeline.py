@@ -1,9 +1,14 @@
 """Each conversation's entries in order. Rows point at events, so a preview is stored once.
 
-`message` is, for a stream, the position of the event that holds its message.
+`message` is, for a stream, the position of the event that holds its message, and `notes` is that of
+an entry's last annotation.
 """
 
-from ebbstore.domain.conversation_events import ConversationErased, VisibilityChanged
+from ebbstore.domain.conversation_events import (
+    ConversationErased,
+    EntryAnnotated,
+    VisibilityChanged,
+)
 from ebbstore.domain.entry import EntryAdded
 from ebbstore.domain.stream_events import StreamMessageKept
 from ebbstore.projections.bulk import Insert, Update
@@ -19,15 +24,22 @@ view = View(
         position INTEGER NOT NULL,
         kind TEXT NOT NULL,
         message INTEGER,
+        notes INTEGER,
         PRIMARY KEY (token, retracted, position)
     ) WITHOUT ROWID;
     """,
 )
-_ADDED = Insert("INSERT INTO timeline VALUES {?, 0, ?, ?, NULL}")
+_ADDED = Insert("INSERT INTO timeline VALUES {?, 0, ?, ?, NULL, NULL}")
 _MESSAGES = Update(
     "timeline",
     "token position message",
     "message = v.message",
+    "token = v.token AND retracted IN (0, 1) AND position = v.position",
+)
+_NOTES = Update(
+    "timeline",
+    "token position notes",
+    "notes = v.notes",
     "token = v.token AND retracted IN (0, 1) AND position = v.position",
 )
 _HIDDEN = Update(
@@ -50,6 +62,11 @@ def _added(sql: Sql, position: int, event: EntryAdded) -> None:
 @view.on(StreamMessageKept)
 def _message_kept(sql: Sql, position: int, event: StreamMessageKept) -> None:
     _MESSAGES.add(sql, event.entry, event.token, event.entry, position)
+
+
+@view.on(EntryAnnotated)
+def _annotated(sql: Sql, position: int, event: EntryAnnotated) -> None:
+    _NOTES.add(sql, event.entry, event.token, event.entry, position)
 
 
 @view.on(VisibilityChanged)

@@ -15,6 +15,7 @@ from ebbstore.domain.conversation_events import (
     ConversationPinned,
     ConversationResumed,
     ConversationUnpinned,
+    EntriesRedacted,
 )
 from ebbstore.domain.entry import ExpiryEvent, ValueEvent
 from ebbstore.domain.errors import StoreCorrupt
@@ -31,6 +32,7 @@ _FREE = "held_by IS NULL AND paused_at IS NULL AND pinned = 0"
 _ARMED = f"expires_at IS NOT NULL AND expired = 0 AND {_FREE}"
 # Not `= 0`, which would let a planner walk all of value_retention_by_value.
 _KEPT = "expired <> 1"
+_PARTS = "position = ? AND slot > 0"
 _PAUSABLE = f"kept_for IS NOT NULL AND {_KEPT}"
 # Restates ValueLifetime.is_over.
 IS_EXPIRED = f"(expired = 1 OR ({_ARMED} AND expires_at <= ?))"
@@ -148,6 +150,22 @@ def _expired(sql: Sql, position: int, event: ExpiryEvent) -> None:
         "UPDATE value_retention SET expired = 1 WHERE position = ? AND expires_at IS NOT NULL",
         (event.entry,),
     )
+
+
+@view.on(EntriesRedacted)
+def _redacted(sql: Sql, position: int, event: EntriesRedacted) -> None:
+    for rows, entries in ("position = ?", event.entries), (_PARTS, event.trimmed):
+        for entry in entries:
+            _disown(sql, rows, entry)
+            sql.run(f"DELETE FROM value_retention WHERE {rows}", (entry,))
+
+
+def owned_by(sql: Sql, entries: list[int], trimmed: list[int]) -> dict[bytes, int]:
+    """The sizes, by fingerprint, of these entries' sidecars and of those streams' parts."""
+    query = f"SELECT fingerprint, size FROM value_retention WHERE {_KEPT} AND "
+    asked = [sql.ask(f"{query}position = ?", (entry,)) for entry in entries]
+    asked += [sql.ask(query + _PARTS, (entry,)) for entry in trimmed]
+    return {value: size for answer in asked for value, size in answer()}
 
 
 @view.on(ConversationPinned)

@@ -16,6 +16,7 @@ from ebbstore.domain.errors import SignalTimeout
 from ebbstore.domain.output import OutputRecorded
 from ebbstore.domain.records import DEFAULT_QUEUE, Message, Output, Submission, Wait
 from ebbstore.domain.refs import Attachment, Meta, ValueInput
+from ebbstore.domain.usage import Call
 from ebbstore.infrastructure.commit.needs import Needs
 
 
@@ -181,6 +182,18 @@ class AsyncAttempt:
         with self._execution.operations.writing():
             return await drafts.message(self._runtime, header, value, role, self._fence)
 
+    async def count(
+        self, model: str, *, input_tokens: int, output_tokens: int, cached_tokens: int = 0
+    ) -> None:
+        """Record one call of a model, even if this attempt has lost its submission.
+
+        Call it inside the step that makes the call, so that a replay does not count it again.
+        """
+        self._execution.calls.waiting.append(
+            Call.checked(model, input_tokens, output_tokens, cached_tokens)
+        )
+        await self._execution.count()
+
     async def retract(self, *ids: str) -> None:
         """Like `conversations.retract`."""
         await self._execution.show(ids, visible=False)
@@ -233,6 +246,7 @@ class Attempt(Blocking[AsyncAttempt]):
     spawn = blocking(AsyncAttempt.spawn)
     record = blocking(AsyncAttempt.record)
     append = blocking(AsyncAttempt.append)
+    count = blocking(AsyncAttempt.count)
     retract = blocking(AsyncAttempt.retract)
     restore = blocking(AsyncAttempt.restore)
 

@@ -16,14 +16,17 @@ from ebbstore.application.progress import Access, Progress, guarded, silent
 from ebbstore.application.queue import submissions
 from ebbstore.application.reading import following, history_cache
 from ebbstore.application.reading.reader import Load
+from ebbstore.application.reading.searching import Search
+from ebbstore.application.retention.redacting import Plan
 from ebbstore.application.runtime import Feed
+from ebbstore.application.values.search import sought
 from ebbstore.application.writing import appending
 from ebbstore.application.writing.batches import require_no_batch, unit
 from ebbstore.domain import checks, generations
 from ebbstore.domain import conversation as aggregate
 from ebbstore.domain.conversation_events import DEFAULT_HOLD
 from ebbstore.domain.errors import InvalidInput
-from ebbstore.domain.records import Appended, Change, Conversation, Entry, NewEntry, Receipt
+from ebbstore.domain.records import Appended, Change, Conversation, Entry, Hit, NewEntry, Receipt
 from ebbstore.domain.refs import Meta
 from ebbstore.domain.stream import NotSalvaged
 from ebbstore.infrastructure.commit.needs import NOTHING, Needs
@@ -160,6 +163,31 @@ class AsyncConversations(Section):
         mapped = partial(history_cache.mapped, reader, _name(conversation), function, _load(load))
         return await self._runtime.call(mapped if is_shared else lambda: deepcopy(mapped()))
 
+    async def search(
+        self,
+        text: str,
+        *,
+        owner: str | None = None,
+        conversation: str | None = None,
+        outputs: bool = False,
+        after: Hit | None = None,
+        limit: int = 100,
+    ) -> builtins.list[Hit]:
+        """The messages, questions and answers that have this text in any case, newest first.
+
+        With `outputs`, tools' results too. What is hidden, expired or redacted is not searched, and
+        nor are attachments. It keeps no index, so each call reads all that it is asked to search.
+        """
+        search = Search(self._engine.reader, sought(text), checks.flag(outputs, "outputs"))
+        whose = (
+            checks.optional_name(owner, "owner"),
+            checks.optional_name(conversation, "conversation"),
+        )
+        if after is not None and not isinstance(after, Hit):
+            raise checks.wrong_type("after", "the last Hit of the page before", after)
+        page = after.cursor if after else checks.LARGEST, checks.count(limit, "limit")
+        return await self._runtime.call_slow(partial(search.hits, *whose, *page))
+
     def follow(self, conversation: str, *, after: int | Entry | None = None) -> Feed[Change]:
         """Its entries, and then each new or changed one, until it is erased.
 
@@ -267,6 +295,29 @@ class AsyncConversations(Section):
         await self._run(
             lambda tx: visibility.show(tx, name, ids, visible=True), visibility.to_show(name, ids)
         )
+
+    async def annotate(self, conversation: str, id: str, notes: Meta | None) -> None:
+        """Replace an entry's `notes`, such as a rating. That is no activity. No model reads it."""
+        name, id, notes = _name(conversation), checks.record_id(id, "entry"), checks.meta(notes)
+        annotate = partial(changes.annotate, name=name, id=id, notes=notes)
+        await self._run(annotate, visibility.to_show(name, [id]))
+
+    async def redact(self, conversation: str, *ids: str) -> Receipt:
+        """Remove these entries' content for good, with the copies that their turns made of it.
+
+        Each reads as a placeholder from then on. It rewrites the whole conversation under a fresh
+        key. Raises Pinned under a hold, and Conflict while a run may need the content.
+        """
+        name, engine = _name(conversation), self._engine
+        chosen = [checks.record_id(id, "entry") for id in ids]
+        if not chosen:
+            raise InvalidInput("Give the id of at least one entry to redact.")
+
+        def plan() -> Plan:
+            engine.ticks.salvage_all(name)
+            return Plan(engine.reader, name, chosen)
+
+        return await self._erase(partial(engine.erasure.redact, plan), silent)
 
     async def abort(self, conversation: str) -> None:
         """Abort all of the conversation's unsettled submissions."""
@@ -404,6 +455,9 @@ class Conversations(Blocking[AsyncConversations]):
     erase_owner = blocking(AsyncConversations.erase_owner)
     retract = blocking(AsyncConversations.retract)
     restore = blocking(AsyncConversations.restore)
+    search = blocking(AsyncConversations.search)
+    annotate = blocking(AsyncConversations.annotate)
+    redact = blocking(AsyncConversations.redact)
     abort = blocking(AsyncConversations.abort)
     fork = blocking(AsyncConversations.fork)
     pin = blocking(AsyncConversations.pin)

@@ -21,6 +21,7 @@ from ebbstore.api.schedules import AsyncSchedules, Schedules
 from ebbstore.api.streams import AsyncStreams, Streams
 from ebbstore.api.submissions import AsyncSubmissions, Submissions
 from ebbstore.api.values import AsyncValues, Values
+from ebbstore.application.conversations import usage
 from ebbstore.application.engine import Engine, new_backup, new_store
 from ebbstore.application.maintenance.compact import compact
 from ebbstore.application.maintenance.copy import copy
@@ -39,6 +40,7 @@ from ebbstore.domain.errors import InvalidInput
 from ebbstore.domain.event import Event
 from ebbstore.domain.policies import Limits, Retention
 from ebbstore.domain.records import Stats, TickReport
+from ebbstore.domain.usage import Usage
 from ebbstore.infrastructure.eventlog.log import Logged
 
 _stores = WeakSet["AsyncStore"]()
@@ -154,6 +156,26 @@ class AsyncStore:
         """Counts and sizes."""
         return await self._runtime.call(self._engine.stats)
 
+    async def usage(
+        self,
+        *,
+        owner: str | None = None,
+        conversation: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> list[Usage]:
+        """The calls and tokens of each model, from `since` and before `until`.
+
+        An erased conversation's still count for its owner, until `erase_owner`.
+        """
+        whose = (
+            checks.optional_name(owner, "owner"),
+            checks.optional_name(conversation, "conversation"),
+        )
+        start = None if since is None else checks.moment(since, "since")
+        end = None if until is None else checks.moment(until, "until")
+        return await self._runtime.read(lambda sql: usage.sums(sql, *whose, start, end))
+
     async def backup(self, path: str | os.PathLike[str], *, progress: Progress = silent) -> None:
         """Copy the live store, with its values, to a new SQLite file.
 
@@ -195,7 +217,10 @@ class AsyncStore:
         )
 
     async def rekey(self, key: bytes | None, *, progress: Progress = silent) -> None:
-        """Set, change or remove the key. Other users of the store must then open it anew."""
+        """Set, change or remove the key. Other users of the store must then open it anew.
+
+        Each conversation then gets a fresh key too. If that is cut short, a tick finishes it.
+        """
         engine, new = self._engine, checks.key(key)
         progress = guarded(
             checks.function(progress, "progress"), engine.database, "rekey", Access.READ
@@ -312,6 +337,7 @@ class Store(BlockingContext[AsyncStore]):
     tick = blocking(AsyncStore.tick)
     next_due = blocking(AsyncStore.next_due)
     stats = blocking(AsyncStore.stats)
+    usage = blocking(AsyncStore.usage)
     backup = blocking(AsyncStore.backup)
     copy = blocking(AsyncStore.copy)
     compact = blocking(AsyncStore.compact)

@@ -36,6 +36,7 @@ for _panel, _commands in {
         searching.grep,
         exporting.export,
         reading.stats,
+        reading.usage,
         reading.ui,
     ),
     "Work": (
@@ -51,6 +52,7 @@ for _panel, _commands in {
     "Maintain": (
         writing.tick,
         erasing.erase,
+        erasing.redact,
         erasing.retain,
         writing.backup,
         writing.copy,

@@ -1,4 +1,4 @@
-"""erase, retain and compact."""
+"""erase, redact, retain and compact."""
 
 import json as jsonlib
 import sys
@@ -98,6 +98,34 @@ def _erase_owner(store: Store, owner: str) -> Iterator[tuple[str | None, Receipt
     with progress("Erasing") as advance:
         receipts = store.conversations.erase_owner(owner, progress=advance)
     return ((names.get(receipt.token), receipt) for receipt in receipts)
+
+
+def redact(
+    url: Url,
+    conversation: Annotated[str, typer.Argument(metavar="CONVERSATION", help="Its name.")],
+    ids: Annotated[
+        list[str], typer.Argument(metavar="ID", help="Entries, as `grep --chats` prints.")
+    ],
+    yes: Yes = False,
+    values: Values = None,
+    json: Json = False,
+) -> None:
+    """Remove the content of some entries for good. The rest of the conversation stays."""
+    with options.changing(url, values) as store:
+        lookups.existing(store, conversation)
+        found = store.conversations.fetch(conversation, ids, load=lambda _: False)
+        if not yes:
+            _confirm(f"Redact {counted(len(found), 'entry', 'entries')} for good?", "redacted")
+        receipt = store.conversations.redact(conversation, *ids)
+    if json:
+        emit(receipt, conversation=conversation)
+    else:
+        what = counted(receipt.entries, "entry", "entries")
+        say(f"Redacted {what} of ", (conversation, "bold"), ", counting the turns' own copies.")
+        for fork in receipt.forks:
+            say("  Its fork ", (fork, "bold"), " may still have a copy.")
+    if receipt.pending:
+        raise StorageError(f"Some redacted bytes remain. {' '.join(receipt.pending)}")
 
 
 def retain(

@@ -115,7 +115,8 @@ def _thread(store: Store, conversation: str) -> str | None:
 
 
 def _entry(store: Store, entry: Entry, record: Submission | Stream | None, files: _Files) -> _Lines:
-    names = "kind", "position", "id", "at", "role", "tool", "purpose", "meta", "repeats"
+    names = ["kind", "position", "id", "at", "role", "tool", "purpose", "meta", "repeats"]
+    names += "notes", "redacted"
     refs = lookups.refs_of(entry, record)
     yield {
         "type": "entry",

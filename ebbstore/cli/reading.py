@@ -3,7 +3,7 @@
 import io
 import shutil
 import sys
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import islice
 from typing import Annotated
@@ -170,6 +170,31 @@ def _queue(queue: QueueStats) -> str:
     oldest = "" if queue.oldest is None else f" (oldest unsettled: {wording.span(queue.oldest)})"
     held = f"; {wording.held(queue.held_by)}" if queue.held_by else ""
     return f"{queue.name}: {words}{oldest}{held}"
+
+
+def usage(
+    url: Url,
+    conversation: options.ConversationName = None,
+    owner: options.Owner = None,
+    last: Annotated[
+        timedelta | None,
+        typer.Option(parser=options.duration, metavar="DURATION", help="Only the last 12h or 30d."),
+    ] = None,
+    values: Values = None,
+    json: Json = False,
+) -> None:
+    """Print each model's calls and tokens."""
+    with options.reading(url, values) as store:
+        if conversation is not None:
+            lookups.existing(store, conversation)
+        since = None if last is None else datetime.now(UTC) - last
+        found = store.usage(owner=owner, conversation=conversation, since=since)
+    for each in found:
+        terminal.emit(each) if json else terminal.say(
+            (each.model, "bold"), f": {wording.used(each)}"
+        )
+    if not found and not json:
+        terminal.note("No calls.")
 
 
 def ui(

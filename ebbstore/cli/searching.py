@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -28,6 +29,9 @@ def grep(
     limit: Annotated[
         int, typer.Option(min=1, metavar="N", help="The most matches in one value.")
     ] = 100,
+    chats: Annotated[
+        bool, typer.Option("--chats", help="Search what was said, in any case, newest first.")
+    ] = False,
     values: Values = None,
     json: Json = False,
 ) -> None:
@@ -39,6 +43,9 @@ def grep(
     """
     if not text:
         raise typer.BadParameter("TEXT must not be empty.")
+    if chats:
+        with options.reading(url, values) as store:
+            raise typer.Exit(not _said(store, text, conversation, owner, json))
     tally: Counter[str] = Counter()
     with options.reading(url, values) as store, progress("Searching") as advance:
         with suppress(NotFound):  # checks the text, even if no value will need a read
@@ -56,6 +63,22 @@ def grep(
                             _print(found.id, entry, ref, match, json)
     _summarise(tally, limit)
     raise typer.Exit(bool(tally["damaged"] or not tally["matches"]))
+
+
+def _said(store: Store, text: str, name: str | None, owner: str | None, json: bool) -> int:
+    if name is not None:
+        lookups.existing(store, name)
+    search = partial(store.conversations.search, text, owner=owner, conversation=name, outputs=True)
+    count, last = 0, None
+    while hits := search(after=last, limit=1000):
+        count, last = count + len(hits), hits[-1]
+        for hit in hits:
+            if json:
+                emit({"conversation": hit.conversation, "id": hit.entry.id}, excerpt=hit.excerpt)
+            else:
+                say((hit.conversation, "bold"), (f"  {hit.entry.id}  ", "dim"), hit.excerpt)
+    note(f"Found it in {counted(count, 'entry', 'entries')}.")
+    return count
 
 
 def _search(

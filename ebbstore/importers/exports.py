@@ -99,12 +99,15 @@ class Export:
         if source := _source_of_question(record, meta):
             marks = {"imported_repeats": source}
         entry = ParsedEntry(kind == "output", check_name(name, "Its role or tool"), "", at, None)
-        entry = replace(entry, hidden=record.get("retracted") is True)
+        entry = replace(
+            entry, hidden=record.get("retracted") is True, notes=check_meta(record.get("notes"))
+        )
         if not count:
             self._state.skip("stream with no message")
         for slot in range(count):
             if slot:
                 meta, marks = None, {"imported_from": "attachment"}
+                entry = replace(entry, notes=None)
             line = self._take("value")
             if line.get("expired") is True:
                 self._state.skip("expired value, left as a preview")

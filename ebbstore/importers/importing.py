@@ -247,6 +247,8 @@ class _Import:
             self._outputs[entry.is_output] += 1
             if entry.turn is not None:
                 self._written[entry.turn].append(written.id)
+            if entry.notes is not None:
+                self._store.conversations.annotate(conversation, written.id, entry.notes)
             if entry.hidden:
                 self._retracted.add(written.id)
 

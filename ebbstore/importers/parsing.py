@@ -58,6 +58,7 @@ class ParsedEntry:
     rewind: Rewind | None = None
     era: Era = Era.ALL
     former: "ParsedEntry | None" = None  # as 0.1.0 stored it, if that differs
+    notes: Meta | None = None
     hidden: bool = False
     keep: timedelta | None = None
 

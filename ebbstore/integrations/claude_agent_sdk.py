@@ -31,6 +31,7 @@ from ebbstore.integrations.core.tool_results import (
     split,
 )
 from ebbstore.toolkit import Bridge, check_json, check_name, check_thread_id, wrong_type
+from ebbstore.toolkit.questions import REMOVED
 
 _MAIN = ""  # the subpath of the main transcript
 _CALL_SEARCH_LIMIT = 50
@@ -145,6 +146,16 @@ class _Session(MessageJournal):
         transcript = self.transcripts.setdefault(message.item.note["subpath"], _Transcript())
         transcript.lines.append(message)
         transcript.uuids.add(message.item.note["uuid"])
+
+    def filled(self, outline: Meta, role: str) -> Meta:
+        fills: Meta = {"tool_use": {"input": {}}, "tool_result": {"content": REMOVED}}
+        if isinstance(message := outline.get("message"), dict):
+            text = {"type": "text", "text": REMOVED}
+            message["content"] = [
+                block | fills[block["type"]] if block.get("type") in fills else dict(text)
+                for block in message.get("content", ())
+            ] or REMOVED
+        return {"type": role} | outline
 
     def add_record(self, item: MarkedEntry, record: Meta) -> None:
         self._summary = _summary(item.at, record)

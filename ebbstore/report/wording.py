@@ -3,7 +3,7 @@
 import re
 from datetime import datetime, timedelta
 
-from ebbstore import Queue
+from ebbstore import Queue, Usage
 
 # What a terminal would obey, what would reorder or break a line, and what UTF-8 cannot carry.
 _HIDDEN = "\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
@@ -82,3 +82,8 @@ def limits(queue: Queue) -> str:
 def held(limit: str | None) -> str:
     reason = "its pause" if limit == "paused" else f"its {limit} limit"
     return f"work is held back by {reason}" if limit else ""
+
+
+def used(usage: Usage) -> str:
+    read = f"{usage.input_tokens:,} tokens in ({usage.cached_tokens:,} cached)"
+    return f"{counted(usage.calls, 'call')}, {read}, {usage.output_tokens:,} out"

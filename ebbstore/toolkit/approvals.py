@@ -66,6 +66,8 @@ class Approvals:
         `name` is that of the step, for a run that cannot count its rounds. With `replays` it raises
         Amended where a decision has new arguments that `decided` did not have yet.
         """
+        if not requests:
+            return []
         answer = self._steps.answer
         requests = [self.asked.setdefault(request["signal"], request) for request in requests]
         asked = [await self._post(ASKED, request) for request in requests]

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
+from operator import attrgetter
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
@@ -27,6 +28,7 @@ H = TypeVar("H", bound="History")
 
 _TRIES = 4096  # each is lost to another writer's commit
 _ENTRY_BYTES = 2000  # about what an entry takes in memory, beside its text
+_VERSION = attrgetter("id", "redacted")
 _NEVER = datetime.max.replace(tzinfo=UTC)
 _in_use = WeakValueDictionary[Hashable, Any]()  # so that no conversation has two at once
 
@@ -112,7 +114,7 @@ class History:
         load = _with_stand_ins(self.wanted)
         shown = await self.store.conversations.map(self.name, _imported, load=load, shared=True)
         own, known = [entry for entry in shown if self.owns(entry)], len(self.entries)
-        if [entry.id for entry in own[:known]] != [entry.id for entry in self.entries]:
+        if list(map(_VERSION, own[:known])) != list(map(_VERSION, self.entries)):
             self.reset()
         self.timeline, self.is_reviewed, known = shown, False, len(self.entries)
         self._expired, self.expiring, self._due = set(), set(), _NEVER

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from ebbstore.api.store import AsyncStore
+from ebbstore.domain.frameworks import REDACTED as REDACTED
+from ebbstore.domain.frameworks import REMOVED as REMOVED
 from ebbstore.domain.refs import Ref, ValueExpired
 from ebbstore.toolkit.entries import value_of
-
-REMOVED = "[This message was removed.]"
 
 
 class File(NamedTuple):
@@ -22,7 +22,8 @@ Part: TypeAlias = str | File
 
 async def parts_of(store: AsyncStore, refs: Iterable[Ref]) -> list[Part]:
     """Text, JSON and files of text become texts. Other files keep their bytes."""
-    return [await _part(store, ref) for ref in refs]
+    parts = [await _part(store, ref) for ref in refs]
+    return [part for part in parts if part] or parts  # providers refuse an empty text beside a file
 
 
 def as_text(value: object) -> str:

@@ -35,6 +35,7 @@ class Stopped(NamedTuple):
         own, name = self.submission.id, self.submission.conversation
         written = all_entries(store, name, self.submission.position)
         chosen = [e async for e in written if e.submission == own and e.purpose == "step"]
+        chosen = [each for each in chosen if not each.redacted]
         return {
             each.tool or "": ValueExpired(each.ref) if each.ref and each.expired else each.value
             for each in await store.conversations.fetch(name, chosen)

@@ -6,7 +6,7 @@ results and decisions bring it back to where it was.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from datetime import timedelta
 from hashlib import sha256
 from itertools import count
@@ -18,17 +18,19 @@ from ebbstore.application.runs import execution
 from ebbstore.application.runs.steps import persisting
 from ebbstore.application.writing.appending import Append, Change, RunEntry, entry_of
 from ebbstore.domain import checks, runs
-from ebbstore.domain.errors import InvalidInput
+from ebbstore.domain.errors import EbbstoreError, InvalidInput
 from ebbstore.domain.generations import thread_of
 from ebbstore.domain.parts import ANSWERED, ASKED
 from ebbstore.domain.records import Entry, NewEntry, Submission, amend, assemble
 from ebbstore.domain.refs import or_scalar
+from ebbstore.domain.usage import MAX_TOKENS, Call
 from ebbstore.toolkit import stopped
 from ebbstore.toolkit.answer import Answer
 from ebbstore.toolkit.approvals import Approvals
 from ebbstore.toolkit.entries import newest_first
 from ebbstore.toolkit.history import History
 from ebbstore.toolkit.stopped import Stopped
+from ebbstore.toolkit.values import clean_name
 from ebbstore.toolkit.withheld import held, released
 
 
@@ -57,6 +59,7 @@ class Turn:
         self.is_replay = not self._execution.fence.is_first  # so it may have recorded steps
         self.tries = [attempt.submission]  # and after `begin` the failed ones that it succeeds
         self._writes: set[asyncio.Future[None]] = set()
+        self._calling: dict[object, object] = {}
         self.answer = Answer(self)
         timeout = checks.optional_duration(approval_timeout, "approval_timeout")
         self.approvals = Approvals(self, timeout)
@@ -142,7 +145,7 @@ class Turn:
             entries.append(amend(entry_of(event), value=await steps.value(event)))
         if entries:
             is_result = entries[0].purpose == "step"
-            result = released(entries[0].value) if is_result else None
+            result = released(entries[0]) if is_result else None
             self._known[name] = Recorded(result, [] if is_result else entries)
         return self._known.get(name)
 
@@ -183,6 +186,24 @@ class Turn:
         if self._writes:
             await asyncio.wait(self._writes)
         await self.answer.settle()
+        for call in [*self._calling]:
+            self.count(call)
+        with suppress(EbbstoreError):  # it must not hide the failure
+            await self._execution.count()
+
+    def calling(self, call: object, model: object) -> None:
+        """A model has begun to answer. `call` is any key. If it is cut off, `settle` counts it."""
+        self._calling[call] = model
+
+    def count(self, call: object, *tokens: object) -> None:
+        """End that call, with its input, output and cached tokens as far as they are known.
+
+        The turn's next commit records it.
+        """
+        if call in self._calling:
+            known = [min(n, MAX_TOKENS) if type(n) is int and n > 0 else 0 for n in tokens]
+            model = clean_name(self._calling.pop(call), "unknown")
+            self._execution.calls.waiting.append(Call(model, *[*known, 0, 0, 0][:3]))
 
     async def write(
         self,

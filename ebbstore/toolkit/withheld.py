@@ -19,8 +19,9 @@ def held(result: object) -> Attachment:
     return Attachment(json.dumps(result, ensure_ascii=False).encode(errors="surrogatepass"), _HELD)
 
 
-def released(result: Any) -> Any:
-    return json.loads(result) if isinstance(result, bytes) else result
+def released(step: Entry) -> Any:
+    is_held = step.ref and step.ref.media_type == _HELD
+    return json.loads(step.value) if is_held and isinstance(step.value, bytes) else step.value
 
 
 def is_response(purpose: str | None, name: str | None) -> bool:

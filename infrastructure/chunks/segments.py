@@ -207,6 +207,21 @@ def erase(sql: Connection, token: int) -> None:
     sql.run(f"DELETE FROM segments WHERE stream IN ({ENTRIES})", (token,))
 
 
+def reseal(sql: Connection, token: int, old: bytes | None, new: bytes) -> None:
+    """Move a conversation's chunks from one wrapped key to another. Damaged ones stay damaged."""
+    query = (
+        "SELECT next_seq, data FROM segments WHERE stream = ? AND next_seq > ? ORDER BY 1 LIMIT 64"
+    )
+    update = "UPDATE segments SET data = ? WHERE stream = ? AND next_seq = ?"
+    for entry, id in stream_retention.of_conversation(sql, token):
+        before, after = [sql.keyring.stream_cipher(sql, token, key, id) for key in (old, new)]
+        seq = 0
+        while rows := sql.all(query, (entry, seq)):
+            for seq, data in rows:
+                if (plain := _decrypt_segment(before, seq, data)) is not None:
+                    sql.run(update, (encrypt_segment(after, seq, plain), entry, seq))
+
+
 def total_bytes(sql: Connection) -> int:
     return int(scalar(sql, "SELECT sum(size) FROM segments") or 0)
 

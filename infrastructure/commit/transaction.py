@@ -1,7 +1,7 @@
 """What a command works with: the open transaction, its repository, and the way to save."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -40,6 +40,7 @@ from ebbstore.infrastructure.commit.needs import NOTHING, Needs, together
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.database.interface import Connection, Database, Write
 from ebbstore.infrastructure.database.watcher import WORK
+from ebbstore.infrastructure.eventlog import rotation
 from ebbstore.infrastructure.eventlog.head import Head, ask_end
 from ebbstore.infrastructure.eventlog.recorder import EbbApplication
 from ebbstore.infrastructure.telemetry import meters
@@ -135,6 +136,13 @@ class Transaction(Write):
     def record(self, event: Event) -> None:
         """One that has no aggregate."""
         self._application.save(event, transaction=self)
+
+    def rotate(self, token: int, replaced: Mapping[int, bytes]) -> None:
+        """Give a conversation a fresh key, and some of its events other bytes."""
+        self.head.flush()
+        self.known.ciphers[token] = rotation.rotate(self.sql, token, replaced)
+        self.known.clear()
+        self.tails.clear()
 
     def finish(self) -> None:
         """Call it before the commit."""

@@ -5,6 +5,7 @@ Its rows are appended in order and overwritten at the same length, so SQLite nev
 """
 
 import threading
+from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ebbstore.infrastructure.caches import Caches
 from ebbstore.infrastructure.database import settings, tables
 from ebbstore.infrastructure.encryption import AESGCM, KEY_BYTES, decrypt, derive, encrypt, new_key
 from ebbstore.projections.bulk import Insert
-from ebbstore.projections.view import Sql, marks
+from ebbstore.projections.view import Sql, marks, scalar
 
 SALT = 0  # no conversation has this token
 ERASED = bytes(60)  # as long as a wrapped key
@@ -115,6 +116,17 @@ class Keyring:
         self.caches.ciphers.put((token, wrapped), cipher := Cipher.of(key), _CIPHER_BYTES)
         return cipher
 
+    def fresh(self, sql: Sql, token: int) -> tuple[bytes, Cipher]:
+        """Another key for a conversation, wrapped. It holds once it is given to `replace`."""
+        wrapper, key = self._unwrap(sql, SALT, wrapped_keys(sql, [SALT]).get(SALT))[0], new_key()
+        return _wrap(wrapper, token, key), Cipher.of(key)
+
+    def replace(self, sql: Sql, token: int, wrapped: bytes) -> None:
+        """The salt is wrapped anew too, which tells every writer to drop its ciphers."""
+        wrapper, salt = self._unwrap(sql, SALT, wrapped_keys(sql, [SALT]).get(SALT))
+        rows = (wrapped, token), (_wrap(wrapper, SALT, salt), SALT)
+        sql.many("UPDATE secrets SET wrapped = ? WHERE token = ?", rows)
+
     def rekey(self, sql: Sql, host_key: bytes | None) -> Iterable[int]:
         """Wrap every key anew. Yields how many rows each step did."""
         self.unlock(sql)
@@ -177,6 +189,19 @@ def wrapped_keys(sql: Sql, tokens: list[int]) -> dict[int, bytes]:
 def destroy(sql: Sql, token: int) -> None:
     upsert = "INSERT INTO secrets VALUES (?, ?) ON CONFLICT (token) DO UPDATE SET wrapped = ?"
     sql.run(upsert, (token, ERASED, ERASED))
+    sql.run("DELETE FROM salts WHERE token = ?", (token,))
+
+
+def earlier_salts(sql: Sql, token: int, cipher: Cipher) -> list[bytes]:
+    """Those of the keys that a conversation has had before this one."""
+    sealed = scalar(sql, "SELECT sealed FROM salts WHERE token = ?", (token,))
+    joined = (sealed and decrypt(cipher.pages, sealed, b"salts")) or b""
+    return [joined[at : at + KEY_BYTES] for at in range(0, len(joined), KEY_BYTES)]
+
+
+def keep_salts(sql: Sql, token: int, cipher: Cipher, salts: list[bytes]) -> None:
+    upsert = "INSERT INTO salts VALUES (?, ?) ON CONFLICT (token) DO UPDATE SET sealed = ?"
+    sql.run(upsert, (token, *[encrypt(cipher.pages, b"".join(salts), b"salts")] * 2))
 
 
 def count(sql: Sql) -> int:
@@ -184,6 +209,6 @@ def count(sql: Sql) -> int:
 
 
 def copy(sql: Sql, out: Sql) -> None:
-    for _ in tables.copy(sql, out, "secrets", ("token",), 512):
-        pass
+    for table in "secrets", "salts":
+        deque(tables.copy(sql, out, table, ("token",), 512), 0)
     settings.put(out, key_check=settings.read(sql).get("key_check", ""))

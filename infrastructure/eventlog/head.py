@@ -19,9 +19,9 @@ _END = (
 )
 
 
-def digest(cipher: Cipher, position: int, event: bytes) -> bytes:
+def digest(salt: bytes, position: int, event: bytes) -> bytes:
     """Salted with the key, so that after an erasure it cannot confirm a guess at the content."""
-    return sha256(b"%b%d %b" % (cipher.salt, position, event)).digest()
+    return sha256(b"%b%d %b" % (salt, position, event)).digest()
 
 
 def ask_end(sql: Connection) -> Answer[Row]:
@@ -62,7 +62,7 @@ class Head:
             raise StoreCorrupt(
                 f"The key of the conversation with token {token} is gone. Run `ebbstore verify`."
             )
-        self._add(token, digest(cipher, self.position + 1, event), None, event)
+        self._add(token, digest(cipher.salt, self.position + 1, event), None, event)
         return self.position
 
     def carry(self, token: int, digest: bytes, name: bytes, content: bytes | None) -> None:

@@ -2,6 +2,7 @@
 
 from base64 import b64decode
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from hashlib import sha256
 from itertools import accumulate, islice, pairwise
 from typing import NamedTuple, TypeVar, cast
@@ -9,7 +10,7 @@ from typing import NamedTuple, TypeVar, cast
 from eventsourcing.persistence import Notification
 
 from ebbstore.domain.checks import LARGEST
-from ebbstore.domain.conversation_events import ConversationErased
+from ebbstore.domain.conversation_events import ConversationErased, EntriesRedacted
 from ebbstore.domain.entry import EntryEvent
 from ebbstore.domain.errors import Conflict, StoreCorrupt
 from ebbstore.domain.event import EVENT_TYPES, Event
@@ -127,20 +128,37 @@ def stored_page(sql: Connection, after: int) -> tuple[list[Checked], dict[int, s
     if not (chained := chain.read(_current(sql), after, after + 10 * chain.RUN, faults)):
         return [], faults
     events, keys = _events_of(sql, chained)
-    found = [_checked(sql, c, events[c.token].get(c.position), keys.get(c.token)) for c in chained]
+
+    @cache
+    def salts(token: int, is_earlier: bool) -> list[bytes]:
+        cipher = sql.keyring.cipher(sql, token, keys[token])
+        return keyring.earlier_salts(sql, token, cipher) if is_earlier else [cipher.salt]
+
+    found = [
+        _checked(c, events[c.token].get(c.position), keys.get(c.token), salts) for c in chained
+    ]
     return found, faults
 
 
-def _checked(sql: Connection, chained: Chained, event: bytes | None, key: bytes | None) -> Checked:
+def _checked(
+    chained: Chained,
+    event: bytes | None,
+    key: bytes | None,
+    salts: Callable[[int, bool], list[bytes]],
+) -> Checked:
+    """A stub passes here. The redaction that vouches for it comes later in the log."""
     position, token, expected, name, link = chained
     erased, here = key == keyring.ERASED, f"the event at position {position}"
     if event is None:
         return Checked(position, token, link, None, None if erased else f"{here} cannot be read")
     logged, fault = _logged(position, event), None
-    if name:
+    if mapper.is_stub(logged.content):
+        sound = True
+    elif name:
         sound = event.startswith(name + b"\n") and sha256(logged.content).digest() == expected
     else:
-        sound = digest(sql.keyring.cipher(sql, token, key), position, event) == expected
+        known = (salt for is_earlier in (False, True) for salt in salts(token, is_earlier))
+        sound = any(digest(salt, position, event) == expected for salt in known)
     if not sound:
         fault = f"the content of {here} was altered"
     elif erased != (logged.topic == ConversationErased.TOPIC):
@@ -148,9 +166,35 @@ def _checked(sql: Connection, chained: Chained, event: bytes | None, key: bytes 
     return Checked(position, token, link, logged, fault)
 
 
+class Stubs:
+    """Holds each rewritten event against the redactions that follow it."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._open: dict[int, dict[str, str]] = {}  # by token, as a redaction lists them
+
+    @property
+    def unvouched(self) -> list[int]:
+        return [int(position) for listed in self._open.values() for position in listed]
+
+    def meet(self, row: Checked) -> None:
+        if not (it := row.event):
+            return
+        if mapper.is_stub(it.content):
+            whole = f"{it.id} {it.version} {it.topic}\n".encode() + it.content
+            self._open.setdefault(row.token, {})[str(row.position)] = sha256(whole).hexdigest()
+            self.count += 1
+        elif it.topic == ConversationErased.TOPIC:
+            self._open.pop(row.token, None)
+        elif it.topic == EntriesRedacted.TOPIC and not row.fault:
+            listed = cast(EntriesRedacted, it.decode()).stubs
+            self._open[row.token] = dict(self._open.get(row.token, {}).items() - listed.items())
+
+
 def checked(sql: Connection) -> Iterator[Checked]:
     """The whole log, stopping at the first event that breaks the chain."""
     position, last = 0, last_position(sql)
+    stubs = Stubs()
     unerased: dict[int, int] = {}  # by token, a position that is gone, until its erasure comes
     while position < last:
         rows, faults = stored_page(sql, position)
@@ -159,13 +203,14 @@ def checked(sql: Connection) -> Iterator[Checked]:
         if not rows:
             raise mapper.unreadable(f"The page after position {position}")
         for row in rows:
+            stubs.meet(row)
             if not row.event:
                 unerased.setdefault(row.token, row.position)
             elif row.event.topic == ConversationErased.TOPIC:
                 unerased.pop(row.token, None)
         yield from rows
         position = rows[-1].position
-    for position in unerased.values():
+    for position in (*unerased.values(), *stubs.unvouched):
         raise mapper.unreadable(f"Position {position}")
 
 

@@ -5,6 +5,8 @@ Left unescaped, a preview takes no more than its own size and is read without be
 
 import dataclasses
 import json
+import os
+from base64 import b64encode
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from functools import cache
@@ -25,6 +27,7 @@ from ebbstore.domain import (
     schedules,
     stream_events,
     submission_events,
+    usage,
 )
 from ebbstore.domain.errors import StoreCorrupt, UnsupportedFormat
 from ebbstore.domain.event import EVENT_TYPES, Event
@@ -33,10 +36,20 @@ from ebbstore.domain.refs import Ref, is_inline
 from ebbstore.domain.text import from_json, to_bytes, to_text, well_formed
 
 # Importing these defines every event type.
-_MODULES = conversation_events, message, output, queues, schedules, stream_events, submission_events
+_MODULES = (
+    conversation_events,
+    message,
+    output,
+    queues,
+    schedules,
+    stream_events,
+    submission_events,
+    usage,
+)
 Fields = dict[str, Any]
 _Converters = list[tuple[str, Callable[[Any], Any]]]
 UNREADABLE = ValueError, KeyError, TypeError, AttributeError, OverflowError, msgspec.DecodeError
+_SALT_BYTES = 9
 _parse_time = datetime.fromisoformat
 
 
@@ -69,8 +82,23 @@ class Mapper(persistence.Mapper[str]):
 MAPPER = Mapper()
 
 
-def _encode(event: Event) -> bytes:
+def stub(event: Event) -> bytes:
+    """What a page holds in place of a redacted event, which no longer matches its digest."""
+    name = f"{event.originator_id} {event.originator_version} {event.TOPIC}\n"
+    return name.encode() + _encode(event, {"stub": True})
+
+
+def is_stub(content: bytes) -> bool:
+    return content.startswith(b'{"stub":true,')
+
+
+def _encode(event: Event, first: Fields | None = None) -> bytes:
     header = {name: value for name, value in event.__dict__.items() if value is not None}
+    if first:
+        header = first | header
+    elif "ref" in header or "meta" in header:
+        # A redaction takes this along, so that the event's digest then confirms no guess.
+        header["salt"] = b64encode(os.urandom(_SALT_BYTES)).decode()
     del header["originator_id"], header["originator_version"]
     if header.get("at") == event.timestamp:
         del header["at"]
@@ -88,9 +116,10 @@ def fields_of(topic: str, content: bytes) -> Fields:
     """An event as plain JSON, in its class's present version. Raises one of UNREADABLE."""
     line, _, body = content.partition(b"\n")
     fields: Fields = orjson.loads(line)
-    if "salt" in fields:  # of format 1
-        del fields["salt"]
-        fields.pop("mask", None)
+    if fields.pop("salt", None):
+        fields.pop("mask", None)  # of format 1
+    else:
+        fields.pop("stub", None)
     if "copied" in fields and "at" not in fields:
         fields["at"] = fields["timestamp"]
     if (ref := fields.get("ref")) and (exact := _complete(ref, body)):
@@ -152,6 +181,7 @@ class Summary(msgspec.Struct, gc=False):
     attempt: int | None = None
     purpose: str | None = None
     repeats: str | None = None
+    redacted: bool = False
     ref: _StoredRef | None = None
     class_version: int = 1
     id: str = ""

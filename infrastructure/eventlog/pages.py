@@ -280,19 +280,17 @@ def count(sql: Connection, token: int | None = None) -> int:
     return int(scalar(sql, f"SELECT sum(event_count) FROM pages{where}", params) or 0)
 
 
-def delete(
-    sql: Connection, token: int, first: int = 0, last: int = LARGEST, new: Row | None = None
-) -> None:
-    """`new` takes their place."""
+def delete(sql: Connection, token: int, first: int = 0, last: int = LARGEST, *new: Row) -> None:
+    """The `new` take their place."""
     rows = "FROM pages WHERE token = ? AND last_position BETWEEN ? AND ?"
     gone = f"(SELECT COALESCE(sum(length(data)), 0) {rows})"
     sql.run(
         f"UPDATE freed SET bytes = bytes + {gone} - ? WHERE EXISTS (SELECT 1 {rows})",
-        (token, first, last, len(new[-1]) if new else 0, token, first, last),
+        (token, first, last, sum(len(row[-1]) for row in new), token, first, last),
     )
     sql.run(f"DELETE {rows}", (token, first, last))
-    if new:
-        insert(sql, new)
+    for row in new:
+        insert(sql, row)
 
 
 def freed(sql: Connection) -> int:

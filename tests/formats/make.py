@@ -109,6 +109,18 @@ def plan(store, clock):
     store.submissions.claim("worker", queues=["gpu"]).requeue(spend=False)
 
 
+def account(store):
+    for name in "billed", "deleted":
+        store.conversations.update(name, owner="ada")
+        asked = store.submissions.admit(name, "a secret", queue="billed")
+        attempt = store.submissions.claim("worker", queues=["billed"])
+        attempt.count("small", input_tokens=10, output_tokens=3, cached_tokens=4)
+        store.conversations.annotate(name, attempt.append("assistant", "Noted.").id, JSON)
+        attempt.complete()
+        store.conversations.redact(name, asked.id)
+    store.conversations.erase("deleted")
+
+
 def cut_an_erasure_short(store):
     """A finished erasure takes the event that decided it along."""
 
@@ -137,6 +149,7 @@ def main():
             work(store, clock)
             run(store, clock)
             plan(store, clock)
+            account(store)
             talk(store)
             cut_an_erasure_short(store)
             store.backup(target)

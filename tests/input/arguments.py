@@ -146,6 +146,7 @@ COUNT = Kind(
     1, {InvalidInput: [None, "1", 1.0, True, -1, -(2**70)]}, (0, sys.maxsize, 2**70), (int,)
 )
 POSITIVE = Kind(1, {InvalidInput: [*COUNT.refused[InvalidInput], 0]}, (sys.maxsize, 2**70), (int,))
+TOKENS = Kind(1, {**COUNT.refused, LimitExceeded: [10**9 + 1]}, (0, 10**9))
 POSITION = COUNT.or_none()
 CURSOR = Kind(None, {InvalidInput: [7, "f" * 32, object()]})
 SEQ = Kind(None, {InvalidInput: ["1", 1.0, True, -2]}, (-1, 0, 2**70), (int,))
@@ -185,6 +186,13 @@ BY_PARAMETER = {
             LimitExceeded: ["*" * 257],
         },
     ),
+    "cached_tokens": TOKENS,
+    "input_tokens": TOKENS,
+    "output_tokens": TOKENS,
+    "model": NAME,
+    "notes": META,
+    "outputs": FLAG,
+    "since": MOMENT,
     "data": Kind(
         None,
         {InvalidInput: [b"a", {1}, *NOT_JSON], LimitExceeded: [nested(200)]},
@@ -306,6 +314,13 @@ BY_METHOD = {
     "conversations.fork": {"before": ID.or_none()},
     "conversations.list": {"after": CURSOR, "owner": NAME.or_none()},
     "conversations.map": {"function": Kind(repr, {InvalidInput: [None, 7, Awaited.read]})},
+    "conversations.search": {
+        "text": SOUGHT,
+        "after": CURSOR,
+        "owner": NAME.or_none(),
+        "conversation": NAME.or_none(),
+    },
+    "store.usage": {"until": MOMENT, "owner": NAME.or_none(), "conversation": NAME.or_none()},
     "conversations.retain": {"keep": POSITIVE_DURATION.or_none()},
     "conversations.update": {"owner": NAME.or_none()},
     "run.wait": {

@@ -4,10 +4,11 @@ import asyncio
 import re
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
-from ebbstore import AsyncStore, Erased, LeaseLost, Store, Worker
+from ebbstore import AsyncStore, Erased, InvalidInput, LeaseLost, Store, Worker
 from ebbstore.importers import import_file
 from tests.turns import adapters
 from tests.turns.driving import LOG
@@ -163,3 +164,60 @@ async def test_two_stores_take_turns(chat, kind, url, clock):
         for number, text in enumerate(texts):
             await say(writers[number % 2], text)
         assert [await said(each) for each in writers] == [dialogue(*texts)] * 2
+
+
+async def everything(store):
+    entries = await store.conversations.timeline("p/chat", hidden=True, full=True, limit=1000)
+    return repr([*entries, *[event async for event in store.audit.replay()]])
+
+
+async def test_a_search_finds_each_thing_once_and_no_bookkeeping(chat, astore):
+    await say(chat, "look #first", "#second")
+    search = astore.conversations.search
+    assert [hit.excerpt for hit in await search("#SECOND")] == ["re: #second", "#second"]
+    assert len(await search(MIDDLE, outputs=True)) == 1 and not await search(MIDDLE)
+    for word in "assistant", "user", "p/chat", "removed", "2027":
+        assert not await search(word)
+
+
+async def test_a_redacted_text_is_nowhere_and_the_chat_goes_on(chat, astore, kind):
+    await say(chat, "#first", "#secret", "#third")
+    for hit in await astore.conversations.search("#secret"):
+        await astore.conversations.redact("p/chat", hit.entry.id)
+    assert "#secret" not in await everything(astore)
+    assert "was removed" in await chat.text()
+    await say(chat, "#fourth")
+    expected = dialogue("#first", "#third", "#fourth")
+    assert await said(chat) == expected == await said(kind(astore))
+    assert (await astore.audit.verify()).ok
+
+
+async def test_a_redacted_result_stays_paired_with_its_call(chat, astore):
+    await say(chat, "look #first")
+    (hit,) = await astore.conversations.search(MIDDLE, outputs=True)
+    await astore.conversations.redact("p/chat", hit.entry.id)
+    assert "line 1" not in await everything(astore)
+    await say(chat, "#second")  # the provider refuses a call with no result
+    assert await said(chat) == dialogue("look #first", "#second")
+    assert "was removed" in await chat.text()
+
+
+async def test_any_message_can_be_redacted_also_outside_a_turn(kind, astore):
+    if (chat := kind(astore)).handle.__func__ is adapters.Adapter.handle:
+        await chat.say("look #secret")
+    else:
+        await say(chat, "look #secret")
+    for entry in await astore.conversations.timeline("p/chat"):
+        with suppress(InvalidInput):  # a framework's own record
+            await astore.conversations.redact("p/chat", entry.id)
+    assert "#secret" not in await everything(astore)
+    await say(chat, "#second")
+    assert await said(chat) == dialogue("#second")
+
+
+async def test_notes_reach_no_model(chat, astore):
+    await say(chat, "#first")
+    for entry in await astore.conversations.timeline("p/chat"):
+        await astore.conversations.annotate("p/chat", entry.id, {"rating": "#note"})
+    await say(chat, "#second")
+    assert await said(chat) == dialogue("#first", "#second")

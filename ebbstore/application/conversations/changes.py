@@ -7,6 +7,9 @@ from functools import partial
 from ebbstore.application.conversations import lineage
 from ebbstore.domain import generations, records
 from ebbstore.domain.conversation import Conversation
+from ebbstore.domain.conversation_events import EntryAnnotated
+from ebbstore.domain.errors import NotFound
+from ebbstore.domain.refs import Meta
 from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit import described
 from ebbstore.infrastructure.commit.repository import Repository
@@ -56,6 +59,16 @@ def take(tx: Transaction, name: str, owner: str, keep_idle: timedelta | None) ->
     found = tx.repository.conversation(name)
     has_entries = bool(found.token and (found.entries or timeline.has_entries(tx.sql, found.token)))
     change(tx, name, partial(Conversation.take, owner=owner, has_entries=has_entries), keep_idle)
+
+
+def annotate(tx: Transaction, name: str, id: str, notes: Meta | None) -> None:
+    conversation = tx.conversation(name)
+    conversation.require_writable()
+    first, _ = tx.repository.shown([id]).get(id) or (None, None)
+    if not first or first.token != conversation.token:
+        raise NotFound(f"Conversation {name!r} has no entry with the id {id!r}.")
+    conversation.note(EntryAnnotated, tx.now, new_id(), id=id, entry=first.position, meta=notes)
+    tx.save(conversation)
 
 
 def retain(tx: Transaction, name: str, keep: timedelta | None) -> None:

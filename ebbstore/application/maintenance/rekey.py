@@ -1,15 +1,16 @@
-"""Sets, changes or removes the host's key. Only the table of keys is rewritten."""
+"""Sets, changes or removes the host's key. Then every conversation's key is rotated."""
 
 from collections.abc import Callable
 
 from ebbstore.application.progress import Progress, silent
+from ebbstore.application.retention import rotating
 from ebbstore.application.retention.erasure import Erasure
 from ebbstore.application.values.old_objects import OldObjects
-from ebbstore.domain.errors import StorageError
+from ebbstore.domain.errors import StorageError, StoreCorrupt
 from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.database import keyring
 from ebbstore.infrastructure.database.interface import Connection
-from ebbstore.infrastructure.eventlog import purges
+from ebbstore.infrastructure.eventlog import log, purges, rotation
 
 
 def rekey(
@@ -26,6 +27,7 @@ def rekey(
         done, total = 0, keyring.count(sql)
         for count in sql.keyring.rekey(sql, key):
             progress("keys", done := done + count, total)
+        rotation.leave(sql, (1, log.last_position(sql)))
         purges.add_whole_store(sql)
 
     if old_objects and key:
@@ -41,12 +43,18 @@ def rekey(
         keys.is_keyed = key is not None
         changed()
         try:
+            damaged = rotating.finish(transactions, progress)
             pending = erasure.scrub_files(wait=True)
         except StorageError as error:
             pending = (str(error),)
         if pending:
             raise StorageError(f"The key was changed, but the old one's rows remain. {pending[0]}")
         keys.keep_only(key)
+        if damaged:
+            raise StoreCorrupt(
+                f"The key was changed, but the conversation with token {damaged[0]} is damaged, "
+                "and keeps its own. Run `ebbstore verify`."
+            )
     if key:
         try:
             transactions.database.purge_salt()

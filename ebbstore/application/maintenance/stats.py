@@ -12,7 +12,7 @@ from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.database.interface import Connection, Sizes
 from ebbstore.infrastructure.eventlog import log
-from ebbstore.projections import census, conversations, queue
+from ebbstore.projections import calls, census, conversations, queue
 
 
 def stats(transactions: Transactions, expiry: Tick) -> Stats:
@@ -24,7 +24,7 @@ def stats(transactions: Transactions, expiry: Tick) -> Stats:
         contents = log.size(sql), usage.in_database + pending, chunk_bytes
         return Stats(
             events=log.last_position(sql),
-            conversations=conversations.total(sql),
+            conversations=conversations.total(sql) - calls.count_ledgers(sql),
             values=usage.blobs,
             value_bytes=usage.size,
             stored_bytes=usage.stored,

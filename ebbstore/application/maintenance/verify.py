@@ -64,7 +64,7 @@ class _Verifier:
         self._report = self._problems.report
         self._contents = Contents(values, scratch, self._problems, progress)
         self._position, self._link = 0, chain.GENESIS
-        self._erased = 0
+        self._erased, self._stubs = 0, log.Stubs()
 
     def run(self) -> Verification:
         projections.recreate(self._scratch)
@@ -95,6 +95,7 @@ class _Verifier:
             values=self._contents.values,
             expired=self._contents.expired,
             erased=self._erased,
+            redacted=self._stubs.count,
         )
 
     def _page(self, sql: Connection) -> tuple[list[log.Checked], dict[int, str]]:
@@ -119,6 +120,7 @@ class _Verifier:
                 del counts[row.token]
             counts[row.token] += bool(row.event)
             try:
+                self._stubs.meet(row)
                 self._apply(row)
             except (errors.StoreCorrupt, *mapper.UNREADABLE):
                 if not self._problems:
@@ -152,6 +154,8 @@ class _Verifier:
             self._report("seal", detail, sealed)
         for position in self._scratch.notes("gone", MAX_PROBLEMS):
             self._report("chain", f"position {position} is gone, but was never erased", position)
+        for position in self._stubs.unvouched[:MAX_PROBLEMS]:
+            self._report("chain", f"position {position} was altered, by no redaction", position)
         extra = log.count(sql) - self._scratch.total("events")
         if chain.has_rows_before_the_start(sql) or (extra and not self._problems):
             self._report("chain", "the log's pages hold events that are outside the chain")

@@ -11,6 +11,8 @@ from ebbstore.domain import submission_events as events
 from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.conversation_events import (
+    EntriesRedacted,
+    EntryAnnotated,
     VisibilityChanged,
 )
 from ebbstore.domain.entry import EntryEvent
@@ -97,8 +99,10 @@ def _page(sql: Connection, name: str, reading: _Reading, now: datetime) -> _Page
 
 
 def _changed_by(event: Event) -> tuple[int, ...]:
-    if isinstance(event, VisibilityChanged):
+    if isinstance(event, VisibilityChanged | EntriesRedacted):
         return event.entries
+    if isinstance(event, EntryAnnotated):
+        return (event.entry,)
     return (
         (event.entry,) if isinstance(event, EntryEvent) and not isinstance(event, _UNSEEN) else ()
     )

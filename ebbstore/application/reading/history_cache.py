@@ -22,7 +22,9 @@ from ebbstore.projections import entry_rows
 from ebbstore.projections.view import optional_moment
 
 _OVERHEAD = 1024  # of an entry, in memory
-_CHANGING = topics_of(events.VisibilityChanged, StreamMessageKept, ExpiryEvent)
+_CHANGING = topics_of(
+    events.VisibilityChanged, events.EntryAnnotated, StreamMessageKept, ExpiryEvent
+)
 _HOLDING = topics_of(events.ConversationPinned, events.ConversationPaused)
 _RELEASING = topics_of(SubmissionSettled, events.ConversationUnpinned, events.ConversationResumed)
 
@@ -77,11 +79,14 @@ def _catch_up(
     token = conversation.token
     start = known.last[0] if known else pages.ends(sql, [token]).get(token) or token
     since = log.events_in(sql, [(token, start, LARGEST)])
+    new = [log.fields(event) for position, event in since.items() if position > start]
+    if any(topic == events.EntriesRedacted.TOPIC for _, _, topic, _ in new):
+        sql.keyring.caches.clear()  # another process did it
+        return None, []
     if start not in since or (known and since[start] != known.last[1]):
         return None, []
     last = max(since), since[max(since)]
     known = known or _History(last, 0, _OVERHEAD, {}, {}, {})
-    new = [log.fields(event) for position, event in since.items() if position > start]
     changed = _changed(sql, now, token, known, new)
     entries = reader.at(sql, now, conversation, list(changed)) if changed else []
     entries = [entry for entry in entries if not entry.retracted]
@@ -110,7 +115,7 @@ def _changed(
     for event in [mapper.decode(*each) for each in new if each[2] in _CHANGING]:
         if isinstance(event, events.VisibilityChanged):
             changed.update(event.entries)
-        elif isinstance(event, EntryEvent):
+        elif isinstance(event, EntryEvent | events.EntryAnnotated):
             changed.add(event.entry)
     topics = {each[2] for each in new}
     holds, releases = not topics.isdisjoint(_HOLDING), not topics.isdisjoint(_RELEASING)
@@ -119,7 +124,7 @@ def _changed(
         for position, (expired, due) in known.expiries.items()
         if holds or (releases if due is None else expired != (due <= now))
     ]
-    for _, position, _, _, expired, due, _ in entry_rows.at(sql, now, token, doubtful):
+    for _, position, _, _, expired, due, *_ in entry_rows.at(sql, now, token, doubtful):
         if known.expiries.get(position) != (expired == 1, optional_moment(due)):
             changed.add(position)
     return {position for position in changed if position <= known.until}

@@ -118,13 +118,16 @@ def fold(sql: Connection, now: datetime, names: Mapping[int, str], rows: list[Ro
     position, summary = 0, mapper.summary
     try:
         events = log.events_in(sql, _spans(rows))
-        for token, position, kind, retracted, expired, due, message in rows:
+        for token, position, kind, retracted, expired, due, message, noted in rows:
             first = carrier = summary(events[position])
             if message and not (carrier := summary(events[message])).ref:
                 raise KeyError
             is_own = first.entry == position == carrier.entry and first.kind == kind
             if not is_own or first.conversation != names[token]:
                 raise KeyError  # the view points at another event
+            notes = noted and summary(events[noted])
+            if notes and notes.entry != position:
+                raise KeyError
             ref: Any = carrier.ref
             text, meta = carrier.text, first.meta
             fields = {
@@ -144,6 +147,8 @@ def fold(sql: Connection, now: datetime, names: Mapping[int, str], rows: list[Ro
                 "purpose": first.purpose,
                 "attempt": first.attempt,
                 "repeats": first.repeats,
+                "notes": notes and notes.meta and from_json(notes.meta),
+                "redacted": first.redacted,
             }
             entries.append(assemble(Entry, fields))
     except mapper.UNREADABLE as error:
@@ -156,7 +161,7 @@ def _spans(rows: list[Row]) -> list[pages.Span]:
     spans = []
     for token, group in groupby(rows, itemgetter(0)):
         own = list(group)
-        positions = [row[1] for row in own] + [row[-1] for row in own if row[-1]]
+        positions = [row[1] for row in own] + [at for row in own for at in row[-2:] if at]
         spans += pages.spans_of(token, sorted(positions))
     return spans
 

@@ -1,13 +1,16 @@
 """Erasing a conversation."""
 
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 
-from ebbstore.application.conversations import lineage
+from ebbstore.application.conversations import lineage, usage
 from ebbstore.application.progress import Progress, silent
 from ebbstore.application.queue import submissions
-from ebbstore.application.retention import pending_erasures
+from ebbstore.application.retention import pending_erasures, rotating
+from ebbstore.application.retention.redacting import Changed, Plan
 from ebbstore.application.values import sweeping
 from ebbstore.application.values.uploads import Uploads
 from ebbstore.domain import generations
@@ -22,6 +25,7 @@ from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.database.interface import Connection, KeysRemain, ReaderInTheWay
 from ebbstore.infrastructure.eventlog import log, purges
 from ebbstore.projections import (
+    calls,
     conversation_pages,
     schedules,
     steps,
@@ -52,6 +56,12 @@ class Erasure:
             )
         return receipt
 
+    def redact(self, plan: Callable[[], Plan], progress: Progress) -> Receipt:
+        progress("redacting", 0, 0)
+        while True:
+            with suppress(Changed):
+                return self._finish([self._transactions.reclaim(plan().apply)], progress)[0]
+
     def delete_thread(self, thread: str, progress: Progress) -> Receipt | None:
         receipt = self._transactions.reclaim(partial(_delete_thread, thread=thread))
         return self._finish([receipt], progress)[0] if receipt else None
@@ -59,6 +69,7 @@ class Erasure:
     def erase_owner(self, owner: str, progress: Progress) -> list[Receipt]:
         """One transaction decides it. Each is then erased in another, by whoever comes to it."""
         held = self._transactions.read(partial(_held_by, owner=owner))
+        ledgers = self._transactions.read(partial(calls.ledgers_of, owner=owner))
         names = self._transactions.reclaim(partial(pending_erasures.condemn, owner=owner))
         receipts = []
         for done, name in enumerate(names):
@@ -67,7 +78,7 @@ class Erasure:
             if not receipt.events and receipt.token in held:  # a tick came to it first
                 receipt = Receipt(receipt.token, receipt.position, receipt.at, *held[receipt.token])
             receipts.append(receipt)
-        return self._finish(receipts, progress)
+        return [each for each in self._finish(receipts, progress) if each.token not in ledgers]
 
     def erase_if_over(self, name: str) -> bool:
         """For one that the view calls due. `resume` then takes its key out of the files."""
@@ -109,6 +120,7 @@ class Erasure:
 
     def scrub_files(self, *, wait: bool) -> tuple[str, ...]:
         """Returns why destroyed keys remain in a server's files, if they do."""
+        rotating.finish(self._transactions, silent)
         recorded = self._transactions.read(purges.pending)
         try:
             self._transactions.database.scrub(wait=wait)
@@ -172,7 +184,9 @@ def _record(
     is_live = bool(idle_since) and (streams.any_live(sql, token) or schedules.any_in(sql, token))
     waiters = steps.waiters_in(sql, token) if conversation.unsettled else []
     name_hash = salted(sql, name).hex()
+    before = amend(conversation, pending_events=[])
     conversation.erase(tx.now, new_id(), name_hash, idle_since, is_live, final=final)
+    kept = usage.keep(tx, before)
     sums = blobs.owned_alone(sql, token)
     counts, position = _counts(sql, token, sums), tx.next_position
     blobs.erase(tx, token, sums)
@@ -181,4 +195,4 @@ def _record(
     tx.save(conversation)
     submissions.wake(tx, waiters)
     purges.add(sql, position)
-    return Receipt(token, position, tx.now, *counts)
+    return Receipt(token, position, tx.now, *counts, calls_kept=kept)

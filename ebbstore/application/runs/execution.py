@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
 
-from ebbstore.application.conversations import visibility
+from ebbstore.application.conversations import usage, visibility
 from ebbstore.application.queue import submissions
 from ebbstore.application.runs import commands
 from ebbstore.application.runs.operations import Operations
@@ -56,6 +56,7 @@ class Execution:
         self.operations = Operations(runtime, self._suspend, self._must_stop)
         self.span = AttemptSpan(self.fence, claim.resumed)
         self.steps = Steps(runtime, self.fence, self.operations, self.span)
+        self.calls = usage.Calls(self.fence)
         self._lease, self._resumed = lease, claim.resumed
         self._writer: AsyncStreamWriter | None = None
         self._follows = claim.submission.stream_id  # the stream that the next one goes on from
@@ -68,6 +69,11 @@ class Execution:
         self._learn(host)
         self.joined = [each.record() for each in joined]
         return [each.record() for each in new]
+
+    async def count(self) -> None:
+        """Record the calls that wait, in a commit of their own."""
+        if self.calls.waiting:
+            await self.runtime.write(self.calls.record, None, Needs([self.submission.conversation]))
 
     async def complete(self) -> None:
         await self._end(lambda tx, owned: owned.complete(tx.now))
@@ -182,6 +188,7 @@ class Execution:
 
         def end(tx: Transaction) -> None:
             submissions.change(tx, self.fence, change, end_stream)
+            self.calls.record(tx)
             if then:
                 then.command(tx)
 

@@ -94,6 +94,8 @@ def _replace(
     )
     new = new.begin(amend(new.origin, parent=parent))
     outputs = [event for event in finished if isinstance(event, Written)]
+    if any(event.redacted for event in (old.origin, *outputs)):
+        raise Conflict(f"Submission {old.id} was redacted, so it cannot go on. Admit a new one.")
     _require_values(tx, old.origin)
     for event in outputs:
         _require_values(tx, event)

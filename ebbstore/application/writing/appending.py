@@ -81,6 +81,11 @@ class Append:
         self._author = _Author(fence, True) if fence else current_author(name)
         own = self._author and self._author.fence
         self._headers = [_header(name, entry, own) for entry in change.entries]
+        run = execution.current.get()
+        is_ours = (
+            run and run.runtime.engine is runtime.engine and run.submission.conversation == name
+        )
+        self._calls = run.calls if run and is_ours else None
         self.events: list[Any] = []  # that it has committed
 
     async def __call__(self, again: bool = False) -> Appended:
@@ -108,6 +113,8 @@ class Append:
         before.require_writable()
         fence = self._fence(tx)
         if again and made and tx.repository.shown([made[0].entry.id]):
+            if self._calls:
+                self._calls.forget_taken()
             added = [tx.repository.find(draft.entry.id) for draft in made]
             return self._report(added, amend(before, revision=-1), before)
         before.require_revision(change.if_revision)
@@ -124,6 +131,8 @@ class Append:
             pause = partial(Conversation.pause, turn=turn) if change.paused else Conversation.resume
             changes.change(tx, name, pause, work.engine.retention.conversations)
         events, appended = self._report(added, before, tx.conversation(name))
+        if self._calls:
+            self._calls.record(tx)
         if change.starts and fence:
             run = submissions.owned(tx, fence)
             run.start_step(tx.now, change.starts)
@@ -165,6 +174,7 @@ def entry_of(event: Written, *, hidden: bool = False, is_held: bool = False) -> 
     fields |= {"position": event.entry, "kind": event.KIND, "id": event.originator_id}
     due = None if is_held or event.holder() else ref.expires_at
     fields |= {"value": value, "expired": False, "expires_at": due, "retracted": hidden}
+    fields |= {"notes": None, "redacted": bool(event.redacted)}
     return assemble(Entry, fields)
 
 

@@ -3,6 +3,7 @@
 import secrets
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 from ebbstore import Meta, ValueExpired
 from ebbstore.integrations.core.journal import EntrySpec, Journal, MarkedEntry
 from ebbstore.toolkit import clean_name, json_size
-from ebbstore.toolkit.questions import REMOVED
+from ebbstore.toolkit.questions import REDACTED, REMOVED
 
 Path = Sequence[str | int]
 
@@ -74,11 +75,14 @@ class SplitMessage:
     item: MarkedEntry
     outputs: list[MarkedEntry] = field(default_factory=list)
 
-    async def load(self, journal: Journal) -> Any:
+    async def load(self, journal: "MessageJournal") -> Any:
         message = await journal.read(self.item)
+        if REDACTED in self.item.note:
+            message = journal.filled(message if isinstance(message, dict) else {}, self.item.name)
         for output in self.outputs:
             *path, last = output.note["path"]
-            reduce(getitem, path, message)[last] = await _result(journal, output)
+            with suppress(*[LookupError] * (REDACTED in self.item.note)):  # its place is gone
+                reduce(getitem, path, message)[last] = await _result(journal, output)
         return message
 
     async def copy(
@@ -97,12 +101,14 @@ async def read_ahead(journal: Journal, messages: Iterable[SplitMessage]) -> None
     await journal.read_ahead([item for each in messages for item in (each.item, *each.outputs)])
 
 
-async def load_all(journal: Journal, messages: Sequence[SplitMessage]) -> list[Any]:
+async def load_all(journal: "MessageJournal", messages: Sequence[SplitMessage]) -> list[Any]:
     await read_ahead(journal, messages)
     return [await each.load(journal) for each in messages]
 
 
 async def _result(journal: Journal, output: MarkedEntry) -> Any:
+    if REDACTED in output.note:
+        return stand_in(REMOVED, "dict" in output.note)
     try:
         return await journal.read(output)
     except ValueExpired as error:
@@ -122,6 +128,10 @@ class MessageJournal(Journal):
             self.add_message(self._last)
         elif self._last and item.note["of"] == self._last.item.note.get("tag"):
             self._last.outputs.append(item)
+
+    @abstractmethod
+    def filled(self, outline: Meta, role: str) -> Meta:
+        """A valid message, of what a redaction has left of one."""
 
     @abstractmethod
     def add_message(self, message: SplitMessage) -> None: ...

@@ -9,12 +9,14 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import merge_configs
 from langgraph.pregel import Pregel
 from langgraph.types import Command, Interrupt
 
 from ebbstore import AsyncAttempt, InvalidInput, Meta
 from ebbstore.integrations.core.sources import Sources
 from ebbstore.integrations.langgraph import tools, untold
+from ebbstore.integrations.langgraph.counting import Counting
 from ebbstore.integrations.langgraph.saver import EbbSaver
 from ebbstore.integrations.langgraph.telling import Telling
 from ebbstore.integrations.langgraph.thread import Thread
@@ -54,13 +56,17 @@ async def run_turn(
         raise wrong_type("config", "a RunnableConfig", config)
     for name in options.keys() & _OWN_OPTIONS:
         raise InvalidInput(f"run_turn streams and saves the run itself, so it takes no {name}.")
+    for name in "interrupt_before", "interrupt_after":
+        if options.get(name) or getattr(graph, f"{name}_nodes", None):
+            raise InvalidInput(f"run_turn cannot wait at {name}. Call `interrupt` in the node.")
     over = None if preview_over is None else check_count(preview_over, "preview_over")
     if not isinstance(saver := graph.checkpointer or _saver(turn.store, keep=turn.keep), EbbSaver):
         raise InvalidInput("run_turn needs a graph with an EbbSaver, or with no checkpointer.")
     await turn.begin()
     steps = tools.ToolSteps(turn, saver.serde, over if tools.prepare(graph) else None)
     graph = graph if graph.checkpointer else graph.copy({"checkpointer": saver})
-    run = _Run(turn, graph, saver, steps, config or {}, options)
+    config = merge_configs(config, {"callbacks": [Counting(turn)]})
+    run = _Run(turn, graph, saver, steps, config, options)
     token = tools.current.set(steps)
     try:
         with run.sources.current(), turn.current():

@@ -11,6 +11,7 @@ from ebbstore.integrations.core.tool_results import expired_text, stand_in
 from ebbstore.integrations.langgraph import embedded, shapes
 from ebbstore.integrations.langgraph.packing import Contents, Packed
 from ebbstore.integrations.langgraph.shapes import Fingerprints
+from ebbstore.toolkit.questions import REDACTED
 
 
 class Unpacker:
@@ -93,7 +94,7 @@ class Unpacker:
 
     async def _message(self, signed: int) -> Any:
         thread, number = self._thread, abs(signed)
-        if number not in thread.messages:  # it was retracted
+        if number not in thread.messages or REDACTED in thread.messages[number].note:
             self._has_gaps = True
             gap = shapes.removed(thread.ids.get(number) if signed > 0 else None)
             thread.known[self._prints.key(gap)] = signed  # so that a restore fills it everywhere

@@ -81,7 +81,9 @@ class Items(History):
     async def load(self) -> None:
         if not self.is_loaded:
             await super().load()
-            lasting = (e.id for e in self.entries if not (e.expired or question.is_marker(e)))
+            lasting = (
+                e.id for e in self.entries if not (e.expired or e.redacted or question.is_marker(e))
+            )
             self._ready = {id: self._ready[id] for id in lasting if id in self._ready}
 
     async def last(self, limit: int | None, without: Unfinished | None = None) -> list[Entry]:

@@ -1,7 +1,7 @@
 """Makes each of the model's responses a step, so that a replay asks for none again."""
 
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, cast
 
@@ -105,7 +105,7 @@ class Responses:
                 _offered(args),
                 dict(zip(options, _offered(options.values()), strict=True)),
             )
-        done, events = [], model.stream_response(*args, **options)
+        done, events = [], self.counted(model, model.stream_response(*args, **options))
         try:
             async with step:
                 async for event in events:
@@ -123,8 +123,29 @@ class Responses:
                 async for event in events:
                     yield event
         finally:
+            await events.aclose()
+
+    async def counted(
+        self, model: Model, events: AsyncIterator[TResponseStreamEvent]
+    ) -> AsyncGenerator[TResponseStreamEvent, None]:
+        """A request that the provider refuses outright is no call."""
+        is_new = True
+        try:
+            async for event in events:
+                if is_new:
+                    self._turn.calling(events, _name(model))
+                if event.type in (*_ENDS, "response.failed"):
+                    self._turn.count(events, *_tokens(cast(Any, event).response.usage))
+                is_new = False
+                yield event
+        finally:
+            self._turn.count(events)
             if close := getattr(events, "aclose", None):
                 await close()
+
+    def count_whole(self, model: Model, usage: Usage) -> None:
+        self._turn.calling(call := object(), _name(model))
+        self._turn.count(call, *_tokens(usage))
 
     async def _record(self, number: int, response: Response, decision: Item) -> None:
         kept = {"id", "usage"}  # the rest repeats the request
@@ -135,6 +156,15 @@ class Responses:
         saved = {"response": data | {"output": items}, "decision": decision}
         await self._session.add_response(items, f"model:{number}", saved)
         self.count, self.last = number, items
+
+
+def _name(model: Model) -> object:
+    return getattr(model, "model", type(model).__name__)
+
+
+def _tokens(usage: Any) -> tuple[object, ...]:
+    cached = getattr(getattr(usage, "input_tokens_details", None), "cached_tokens", 0)
+    return (usage.input_tokens, usage.output_tokens, cached) if usage else ()
 
 
 def _offered(arguments: Iterable[Any]) -> tuple[Any, ...]:
@@ -188,11 +218,15 @@ class RecordedModel(Model):
         return getattr(object.__getattribute__(self, "_model"), name)
 
     async def get_response(self, *args: Any, **options: Any) -> ModelResponse:
-        return await self._model.get_response(*args, **options)
+        response = await self._model.get_response(*args, **options)
+        self._responses.count_whole(self._model, response.usage)
+        return response
 
     def stream_response(self, *args: Any, **options: Any) -> AsyncIterator[TResponseStreamEvent]:
         if in_tool.get():
-            return self._model.stream_response(*args, **options)
+            return self._responses.counted(
+                self._model, self._model.stream_response(*args, **options)
+            )
         return self._responses.stream(self._model, *args, **options)
 
 

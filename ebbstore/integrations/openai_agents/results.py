@@ -22,12 +22,20 @@ from ebbstore.integrations.core.session_items import (
 )
 from ebbstore.integrations.core.tool_results import expired_text
 from ebbstore.toolkit import MAX_META, json_size
+from ebbstore.toolkit.questions import REDACTED, REMOVED
 
 # The key of meta under which the captions of a result outlive its images and files.
 _OUTLINE = "openai_outline"
 _MEDIA = ("computer_call_output", "image_generation_call", "video_read_call_output")
 _BASE64 = re.compile(r"[A-Za-z0-9+/=]{200,}")
 _EDGE = 2048
+_EMPTY_CALLS: dict[str, Item] = {
+    "custom_tool_call": {"input": ""},
+    "shell_call": {"action": {"commands": []}},
+    "local_shell_call": {"action": {"type": "exec", "command": [], "env": {}}},
+    "apply_patch_call": {"operation": {"type": "update_file", "path": "", "diff": ""}},
+    "computer_call": {"action": {"type": "wait"}, "pending_safety_checks": []},
+}
 # Some results can only be an image. This PNG reads "SCREENSHOT EXPIRED".
 _EXPIRED_IMAGE = (
     "iVBORw0KGgoAAAANSUhEUgAAAWgAAAA5AQAAAAAzO4yeAAAAvUlEQVR42u3UwQ3DIAwF0I849JgFkDwKK6ULJNmgK+Xm"
@@ -60,6 +68,8 @@ class Form:
     def item(self, entry: Entry) -> Item:
         meta, ref, value = entry.meta, entry.ref, entry.value
         assert meta and ref
+        if REDACTED in meta[MARK]:
+            return _redacted(entry, meta[MARK], ref)
         if entry.expired:
             return _expired(meta, ref)
         whole = None if value is None else unpack(meta, value)
@@ -79,6 +89,17 @@ def with_outline(meta: Meta, result: object) -> Meta:
         if json_size(outlined) <= MAX_META:
             return outlined
     return meta
+
+
+def _redacted(entry: Entry, note: Meta, ref: Ref) -> Item:
+    if "fields" in note:
+        return _shaped(note | {"outcome": {"type": "exit", "exit_code": 0}}, REMOVED, ref)
+    outline = entry.value if isinstance(entry.value, dict) else {}
+    if "call_id" in outline:
+        kind = outline.get("type")
+        return outline | _EMPTY_CALLS.get(str(kind), {"arguments": "{}"})
+    is_own = entry.role in ("user", "system", "developer")
+    return {"role": entry.role if is_own else "assistant", "content": REMOVED}
 
 
 def _expired(meta: Meta, ref: Ref) -> Item:

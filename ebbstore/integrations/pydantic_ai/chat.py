@@ -25,6 +25,7 @@ from ebbstore.integrations.core.tool_results import (
     split,
 )
 from ebbstore.integrations.pydantic_ai.tool_content import is_from_tool
+from ebbstore.toolkit.questions import REMOVED
 
 _RECORD = TypeAdapter(ConversationRecord)
 _TOOL_CONTENT = "pydantic_ai.capability_content"  # of a tool that may not speak as the user
@@ -47,6 +48,16 @@ class Chat(MessageJournal):
 
     def add_message(self, message: SplitMessage) -> None:
         self.messages[message.item.note["id"]] = message
+
+    def filled(self, outline: Meta, role: str) -> Meta:
+        words = {"part_kind": "text" if role == "response" else "user-prompt"}
+        parts = [
+            part | ({"args": "{}"} if part["part_kind"].endswith("call") else {"content": REMOVED})
+            if "tool_call_id" in part
+            else words | {"content": REMOVED}
+            for part in outline.get("parts", [{}])
+        ]
+        return outline | {"kind": role, "parts": parts}
 
     def add_record(self, item: MarkedEntry, record: Meta) -> None:
         self._record = record

@@ -44,6 +44,7 @@ class Steps(AbstractCapability[Any]):
     count: int = 0
     last: ModelResponse | None = None
     begun: bool = False  # whether a call of the last response has got anywhere
+    _asking: str | None = None  # the model, while a request is under way
     _told: set[str] = field(default_factory=set)
 
     @classmethod
@@ -95,7 +96,7 @@ class Steps(AbstractCapability[Any]):
         (self.count, saved), self.last, self.begun = await self.next_recorded(), None, False
         async with self.turn.step(name := f"model:{self.count}", has_effect=False):
             response: ModelResponse = (
-                records.load(saved) if saved else await handler(request_context)
+                records.load(saved) if saved else await self._ask(request_context, handler)
             )
             if not saved:
                 if response.tool_calls:
@@ -103,6 +104,20 @@ class Steps(AbstractCapability[Any]):
                 await self.turn.write(step=name, result=records.dump(response))
         self.last = response
         return response
+
+    async def _ask(self, request: ModelRequestContext, handler: Any) -> ModelResponse:
+        """It counts from its first event, since a request that the provider refuses is no call."""
+        self._asking = request.model.model_name
+        try:
+            response: ModelResponse = await handler(request)
+            used = response.usage
+            self.turn.calling(self.count, self._asking)
+            self.turn.count(
+                self.count, used.input_tokens, used.output_tokens, used.cache_read_tokens
+            )
+            return response
+        finally:
+            self._asking = None
 
     async def wrap_tool_execute(
         self,
@@ -186,6 +201,8 @@ class Steps(AbstractCapability[Any]):
 
     async def on_event(self, ctx: RunContext[Any], *, event: messages.AgentStreamEvent) -> None:
         answer = self.turn.answer
+        if self._asking:
+            self.turn.calling(self.count, self._asking)
         match event:
             case (
                 messages.PartStartEvent(part=messages.TextPart(content=text))
