@@ -68,6 +68,10 @@ class Bench:
             return times
         return syncs.times_in_child(self._test, mode, folder, self.small)
 
+    def only_slow(self, race):
+        """The times that `race` gives with slow syncs. It runs only in the child process."""
+        return self.again(race()) if self.slow else self.once(lambda: self.again(None))
+
     def once(self, measure):
         return self._benchmark.pedantic(measure, rounds=1)
 

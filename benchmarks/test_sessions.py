@@ -121,7 +121,7 @@ def long(bench, source):
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_turn_on_a_long_history(bench, places, run, long, source):
     times = race_turns(bench, places, run, {"long": long}, 15)
-    bench.report(faster(f"A turn on 2,000 {source} items", "SQLiteSession", *times, 2))
+    bench.report(faster(f"A turn on 2,000 {source} items", "SQLiteSession", *times, 4))
 
 
 @pytest.mark.parametrize("source", SOURCES)
