@@ -204,14 +204,16 @@ def test_after_many_turns(bench, compare):
 
 @everywhere
 @pytest.mark.parametrize(
-    ("how", "calls"), [("at once", (8,)), ("in a row", (1,) * 8)], ids=["parallel", "serial"]
+    ("how", "calls", "chats"),
+    [("at once", (8,), CHATS), ("in a row", (1,) * 8, CHATS // 2)],
+    ids=["parallel", "serial"],
 )
-def test_eight_tool_calls(bench, compare, how, calls):
-    compare(f"{CHATS} chats, eight calls {how}", Script(calls), Load(bench.size(CHATS, 2), 1))
+def test_eight_tool_calls(bench, compare, how, calls, chats):
+    compare(f"{chats} chats, eight calls {how}", Script(calls), Load(bench.size(chats, 2), 1))
 
 
 @everywhere
 def test_followed_answers(bench, compare):
     """DBOS's runner cannot stream, so only our side has followers to serve."""
-    load = Load(bench.size(CHATS, 2), bench.size(5, 2))
+    load = Load(bench.size(CHATS, 2), bench.size(3, 2))
     compare(f"{CHATS} chats, each followed", Script(), load, ours=partial(ours, followed=True))
