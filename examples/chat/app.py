@@ -22,7 +22,7 @@ from fastapi.staticfiles import StaticFiles
 import ebbstore
 from ebbstore import AsyncAttempt, AsyncStore, Attachment, NotFound, Ref, Submission, Worker
 from ebbstore.integrations.openai_agents import run_turn
-from ebbstore.web import conversation_response
+from ebbstore.web import conversation_response, stream_response
 
 # Short, so that the answer of a killed process restarts while you watch.
 LEASE = timedelta(seconds=3)
@@ -105,35 +105,46 @@ async def events(chat: Chat, request: Request) -> Response:
     return await conversation_response(store, request, chat, reveal_tools=REVEAL_TOOLS)
 
 
+@app.get("/chats/{chat}/streams/{id}")
+async def chunks(chat: Chat, id: str, request: Request) -> Response:
+    """An answer's text and calls in the order in which they came, even long after its end."""
+    if (await store.streams.get(id)).conversation != chat:
+        raise NotFound("This chat has no such answer.")
+    return await stream_response(store, request, id)
+
+
 @app.put("/chats/{chat}/messages/{key}")
 async def send(
     chat: Chat,
     key: str,  # one key, one answer, however often it is sent
-    text: Annotated[str, Form()],
     files: Annotated[list[UploadFile], File(default_factory=list)],
+    keep: Annotated[list[int], Form(default_factory=list)],  # files of the one that it replaces
+    text: Annotated[str, Form()] = "",
     replaces: Annotated[str, Form()] = "",
 ) -> dict[str, str]:
     text = text.replace("\r\n", "\n").strip()  # a form sends each line break as CRLF
-    if not text:
-        raise ebbstore.InvalidInput("Write a message first.")
     attachments = [
         Attachment(file.file, file.content_type or Attachment.media_type, file.filename or None)
         for file in files
     ]
     async with store.batch():
-        found = await store.conversations.get(chat)
-        if found and not found.title:
-            await store.conversations.update(chat, title=text[:60])
         if replaces:
             old = await own_turn(chat, replaces)
-            for ref in old.attachments:
-                attachments.append(
-                    Attachment(await store.values.read(ref), ref.media_type, ref.name)
-                )
+            attachments[:0] = [
+                Attachment(await store.values.read(ref), ref.media_type, ref.name)
+                for number, ref in enumerate(old.attachments)
+                if number in keep
+            ]
             # If this edit is a repeat, a second rewind would hide what the first one sent.
             shown = await store.conversations.timeline(chat, after=old.position - 1, limit=1)
             if shown and shown[0].id == old.id:
                 await store.conversations.rewind(chat, to=old.id)
+        if not text and not attachments:
+            raise ebbstore.InvalidInput("Write a message or choose a file first.")
+        found = await store.conversations.get(chat)
+        if found and not found.title:
+            title = text or attachments[0].name or "A file"
+            await store.conversations.update(chat, title=title[:60])
         turn = await store.submissions.admit(
             chat, text, attachments=attachments, key=key, meta={"key": key}
         )

@@ -9,7 +9,7 @@ import assistant
 from fastapi import Request
 from starlette.routing import Route
 
-from ebbstore.demo.scripted_model import Scripted
+from ebbstore.demo.scripted_model import Scripted, call
 from ebbstore.web import stream_response
 
 
@@ -22,8 +22,15 @@ class Gated(Scripted):
 
 
 def reply(items):
-    """The script's own words, up to its speech."""
+    """The script's own words, up to its speech. Asked "aloud", it announces three calls first."""
     said = assistant.reply(items)
+    if "aloud" in str([item for item in items if item.get("role") == "user"][-1]):
+        script = [
+            ["First.", call("search", query="1")],
+            ["May I?", call("send_email", to="ada", text="hi")],
+            ["Again.", call("search", query="2")],
+        ]
+        said = [*script, said][sum("output" in item for item in items)]
     return said.partition(" of this chat")[0] if isinstance(said, str) else said
 
 

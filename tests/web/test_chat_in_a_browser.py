@@ -2,12 +2,13 @@
 
 import os
 from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from ebbstore import Store
+from ebbstore import Store, StreamExpired
 from tests.browser import PHONE, launched, overflowing
 from tests.servers import free_port
 from tests.support import ROOT
@@ -17,7 +18,12 @@ from tests.web.serving import serving
 PROMPT = "<img src=x onerror=alert(1)> data: é\n  wait here"
 HALF = "You said: " + PROMPT.removesuffix(" here")
 FILE = {"name": "<b>é.html", "mimeType": "text/html", "buffer": b"<script>alert(1)</script>" * 999}
+UPLOADED = "I have your upload. What should I do with it?"
 SENDS = "**/messages/*"
+HIDE = """value => {
+    Object.defineProperty(document, "hidden", { value, configurable: true });
+    document.dispatchEvent(new Event("visibilitychange"));
+}"""
 
 
 class Server:
@@ -234,6 +240,7 @@ def test_the_list_has_a_users_own_chats_and_nobody_else_reaches_them(server, tab
     elsewhere = f"{server.url}/chats/{name(tab)}"
     assert tab.request.get(server.url + full.replace(first, name(tab))).status == 404
     assert tab.request.post(f"{elsewhere}/messages/{turn.id}/stop").status == 404
+    assert tab.request.get(f"{elsewhere}/streams/{turn.stream_id}").status == 404
     click(tab, "Chats")
     tab.get_by_role("link", name="first").click()
     shows(tab, ".question, .answer", "first", answer("first", 1))
@@ -245,6 +252,7 @@ def test_the_list_has_a_users_own_chats_and_nobody_else_reaches_them(server, tab
     chat = f"/chats/{first}"
     assert stranger("GET", "/chats").json() == []
     assert stranger("PUT", f"{chat}/messages/k", form={"text": "hi"}).status == 404
+    assert stranger("GET", f"{chat}/streams/{turn.stream_id}").status == 404
     for method, path in ("GET", f"{chat}/events"), ("GET", full), ("DELETE", chat):
         assert stranger(method, path).status == 404
 
@@ -289,18 +297,14 @@ def test_a_killed_server_is_told_of_and_then_all_goes_on_without_doubling(server
 
 
 def test_a_hidden_tab_gives_up_its_connection_and_catches_up(tab, second):
-    hide = """value => {
-        Object.defineProperty(document, "hidden", { value, configurable: true });
-        document.dispatchEvent(new Event("visibilitychange"));
-    }"""
     say(tab, "one")
     states(second, "completed")
-    second.evaluate(hide, True)
+    second.evaluate(HIDE, True)
     click(tab, "Edit")
     say(tab, "two")
     shows(tab, ".answer", answer("two", 1))
     shows(second, ".question", "one")
-    second.evaluate(hide, False)
+    second.evaluate(HIDE, False)
     shows(second, ".question, .answer", "two", answer("two", 1))
 
 
@@ -367,6 +371,195 @@ def test_sending_while_scrolled_up_shows_the_new_message(tab):
     states(tab, "completed", "completed")
     box, main = (tab.locator(each).last.bounding_box() for each in (".question", "main"))
     assert main["y"] <= box["y"] <= main["y"] + main["height"] - box["height"]
+
+
+def draft(tab):
+    chosen = tab.get_by_label("Attachments").evaluate("e => [...e.files].map(file => file.name)")
+    return tab.get_by_label("Message").input_value(), chosen
+
+
+def files(*names):
+    return [{"name": each, "mimeType": "text/plain", "buffer": each.encode()} for each in names]
+
+
+def sent(server, tab):
+    return [(t.message.preview, [ref.name for ref in t.attachments]) for t in server.turns(tab)]
+
+
+def test_a_file_that_has_gone_is_named_and_blocks_no_later_message(server, tab, tmp_path):
+    paths = [tmp_path / "stays.txt", tmp_path / "goes.txt"]
+    for path in paths:
+        path.write_text("words")
+    tab.get_by_label("Attachments").set_input_files(paths)
+    assert tab.get_by_label("Attachments").evaluate("e => e.files[1].text()") == "words"
+    paths[1].unlink()
+    say(tab, "with files")
+    say(tab, "later")
+    shows(tab, ".answer", answer("later", 1))
+    shows(tab, ".status", "Not sent. goes.txt was moved or changed after you chose it.")
+    assert tab.get_by_text("No connection").is_hidden()
+
+    click(tab, "Edit", 1)
+    click(tab, "Remove goes.txt")
+    click(tab, "Send")
+    states(tab, "completed", "completed")
+    assert sent(server, tab) == [("later", []), ("with files", ["stays.txt"])]
+
+
+def test_a_file_that_is_moved_untouched_is_refused_and_can_be_discarded(server, tab, tmp_path):
+    (path := tmp_path / "notes.txt").write_text("words")
+    tab.get_by_label("Attachments").set_input_files(path)
+    path.rename(tmp_path / "elsewhere.txt")
+    say(tab, "with a file")
+    shows(tab, ".status", "Not sent. notes.txt was moved or changed after you chose it.")
+    tab.get_by_label("Message").fill("a draft")
+    click(tab, "Edit")
+    click(tab, "Cancel")
+    assert draft(tab) == ("a draft", [])
+    shows(tab, ".question", "with a file")
+    click(tab, "Discard")
+    assert tab.locator("article").count() == 0 and sent(server, tab) == []
+
+
+def test_approve_is_on_offer_only_while_it_would_count(tab, second):
+    say(tab, "Email Ada")
+    states(tab, "waiting")
+    say(tab, "no, stop")
+    second.reload()
+    for each in tab, second:
+        states(each, "waiting", "queued")
+        assert each.get_by_role("button", name="Approve").count() == 0
+        assert each.get_by_text("cannot be approved").is_visible()
+    click(tab, "Stop", 1)
+    click(tab, "Approve")
+    states(tab, "completed", "aborted")
+    shows(tab, ".decision", "Approved.")
+
+    say(tab, "Email Bob")
+    states(tab, "completed", "aborted", "waiting")
+    say(tab, "never mind")
+    states(tab, "completed", "aborted", "waiting", "queued")
+    click(tab, "Reject")
+    states(tab, "completed", "aborted", "completed", "completed")
+
+
+def test_a_message_from_before_the_request_leaves_approve_on_offer(server, tab):
+    for text in "wait here", "Email Ada", "thanks":
+        say(tab, text)
+    states(tab, "running", "queued", "queued")
+    server.gate.touch()
+    click(tab, "Approve")
+    shows(tab, ".decision", "Approved.")
+
+
+def test_an_edit_shows_the_files_that_it_keeps_and_can_drop_one(server, tab):
+    tab.get_by_label("Attachments").set_input_files(files("<b>a.txt", "b.txt", "c.txt"))
+    say(tab, "one")
+    states(tab, "completed")
+    click(tab, "Edit")
+    shows(tab, "#kept span", "<b>a.txt · 8 B", "b.txt · 5 B", "c.txt · 5 B")
+    assert overflowing(tab) == []
+    click(tab, "Remove b.txt")
+    tab.get_by_label("Attachments").set_input_files(files("d.txt"))
+    say(tab, "two")
+    shows(tab, ".answer", answer("two", 1))
+    assert sent(server, tab) == [("two", ["<b>a.txt", "c.txt", "d.txt"])]
+    shows(tab, "#kept span")
+
+
+@pytest.mark.parametrize(("button", "text"), [("Cancel", "one"), ("Send", "two")])
+def test_a_draft_and_its_files_come_back_after_an_edit(server, tab, button, text):
+    say(tab, "one")
+    states(tab, "completed")
+    tab.get_by_label("Message").fill("a draft")
+    tab.get_by_label("Attachments").set_input_files(files("draft.txt"))
+    click(tab, "Edit")
+    assert draft(tab) == ("one", [])
+    assert tab.get_by_role("button", name="Edit").count() == 0
+    tab.get_by_label("Message").fill("two")
+    click(tab, button)
+    assert draft(tab) == ("a draft", ["draft.txt"])
+    click(tab, "Send")
+    shows(tab, ".answer", answer(text, 1), answer("a draft", 2))
+    assert sent(server, tab) == [(text, []), ("a draft", ["draft.txt"])]
+
+
+def test_files_are_sent_without_text_and_name_the_chat(server, tab):
+    tab.get_by_label("Attachments").set_input_files(files("a.txt"))
+    click(tab, "Send")
+    shows(tab, ".question, .files a, .answer", "a.txt · 5 B", UPLOADED)
+    shows(tab, "#list a", "a.txt")
+    click(tab, "Edit")
+    tab.get_by_label("Attachments").set_input_files(files("b.txt"))
+    click(tab, "Send")
+    shows(tab, ".files a, .answer", "a.txt · 5 B", "b.txt · 5 B", UPLOADED)
+    assert sent(server, tab) == [("", ["a.txt", "b.txt"])]
+
+
+def test_returning_to_the_tab_keeps_the_readers_place(server, tab, second):
+    long, growing = "line\n" * 40 + "end", "wait" + "\nmore" * 40
+    say(tab, long)
+    say(tab, growing)
+    shows(tab, ".answer", answer(long, 1), "You said: wait")
+    tab.locator("summary").first.click()
+    read = tab.locator(".answer").first
+    read.evaluate("e => (e.scrollIntoView(), getSelection().selectAllChildren(e))")
+    top = read.bounding_box()["y"]
+
+    tab.evaluate(HIDE, True)
+    server.gate.touch()
+    say(second, "meanwhile")
+    states(second, *["completed"] * 3)
+    tab.evaluate(HIDE, False)
+    shows(tab, ".answer", answer(long, 1), answer(growing, 2), answer("meanwhile", 3))
+    assert read.bounding_box()["y"] == pytest.approx(top, abs=1)
+    assert tab.evaluate("getSelection().toString()") == answer(long, 1)
+    assert tab.locator("details[open]").count() == 1
+
+
+def test_tool_cards_stand_where_they_came_in_the_answer(server, tab):
+    def reads(last):
+        search, email = "search · 55 KiB", ("May I?", "Approved.", "send_email · 12 B")
+        parts = "First.", search, *email, "Again.", search, last
+        shows(tab, ".answer, .decision, summary", *parts)
+        first, _, again = tab.locator("details pre").all_text_contents()
+        assert "for '1'" in first and "for '2'" in again
+
+    say(tab, "aloud wait here")
+    click(tab, "Approve")
+    reads("You said: aloud wait")
+    tab.reload()
+    reads("You said: aloud wait")
+    server.kill()  # the retry streams it again, after the cards' own entries
+    server.gate.touch()
+    server.start()
+    states(tab, "completed")
+    reads(answer("aloud wait here", 1))
+    tab.route("**/streams/*", lambda route: route.fulfill(status=502), times=1)
+    tab.reload()
+    reads(answer("aloud wait here", 1))
+
+
+@pytest.mark.sqlite_only
+def test_tool_cards_keep_their_places_once_the_chunks_have_expired(context, tmp_path):
+    server = Server(path := str(tmp_path / "chat.db"), tmp_path)
+    with server.store, ExitStack() as stack:
+        stack.callback(server.kill)
+        tab = stack.enter_context(context[0].new_page())
+        tab.goto(server.url)
+        say(tab, "aloud")
+        click(tab, "Approve")
+        states(tab, "completed")
+        with Store(
+            path, scheduler=False, clock=lambda: datetime.now(UTC) + timedelta(hours=2)
+        ) as later:
+            later.tick()
+        with pytest.raises(StreamExpired):
+            list(server.store.streams.read(server.turns(tab)[0].stream_id))
+        tab.reload()
+        search, email = "search · finished", "send_email · finished"
+        parts = "First.", search, "May I?", email, "Again.", search, answer("aloud", 1)
+        shows(tab, ".answer, .tool", *parts)
 
 
 def test_eventsource_gets_any_text_unchanged_and_stops_after_the_end(server, tab):
