@@ -184,10 +184,13 @@ def _review_line(sql: Sql, token: int) -> None:
     sql.pending(_SHARES)[token, None] = token, None, 0
 
 
-def skip_review(sql: Sql, token: int) -> None:
-    """For a writer who knows that the line is empty now."""
+def skip_review(sql: Sql, completed: events.SubmissionCompleted) -> None:
+    """For a writer who knows that it was running, and that its line is empty now."""
+    token, touched = completed.token, sql.pending(_SHARES)
     sql.pending(_FIRST_IN_LINE).pop(token, None)
-    sql.pending(_SHARES).pop((token, None), None)
+    touched.pop((token, None), None)
+    if touched.get(own := (token, completed.entry)) == (*own, 0):  # or its claim is unwritten
+        del touched[own]
 
 
 @view.on(events.SubmissionEvent)
@@ -211,7 +214,7 @@ def _changed(sql: Sql, position: int, event: events.SubmissionEvent) -> None:
         _review_line(sql, event.token)
     if state is State.RUNNING:
         sql.pending(_SHARES)[event.token, event.entry] = event.token, event.entry, position
-    elif state in (State.FAILED, State.ABORTED):  # it may have been runnable
+    elif "outcome" in changes:  # it may have been runnable
         touched = event.token, event.entry
         sql.pending(_SHARES).setdefault(touched, (*touched, 0))
 

@@ -24,6 +24,7 @@ from ebbstore.domain.schedules import ScheduleFired, ScheduleSet
 from ebbstore.domain.stream_events import StreamEnded, StreamEvent
 from ebbstore.domain.submission_events import (
     SubmissionAdmitted,
+    SubmissionCompleted,
     SubmissionDue,
     SubmissionReadied,
     SubmissionReleased,
@@ -196,7 +197,8 @@ class Transaction(Write):
     def _note_work(self, event: Event, changed: AnyEntry | None) -> None:
         conversation = self.known.conversations.get(event.conversation)
         if conversation and conversation.unsettled == 0:
-            queue.skip_review(self.sql, event.token)
+            if isinstance(event, SubmissionCompleted) and getattr(changed, "claimed", None):
+                queue.skip_review(self.sql, event)
         else:
             is_own = changed and not changed.settled  # or else it is whichever is next in line
             self.queued.add(changed.origin.queue if changed and is_own else None)

@@ -153,6 +153,8 @@ def body():
 
 
 def is_clear_over_http(error):
+    if isinstance(error, Refused) and error.status_code == 413:
+        return "more than" in error.detail or is_clear(error.__cause__)
     return is_clear(error.__cause__ if isinstance(error, HTTPException | Refused) else error)
 
 

@@ -16,7 +16,7 @@ from tests.input.cap import under_a_cap
 NAME = "🙂" * 256
 LONG = "x" * 100_000  # about the most that a system passes as one argument
 FLAGS = {"compact", "follow", "json", "parse", "previews", "recent", "remove", "skip_damaged"}
-FLAGS |= {"tracebacks", "yes"}
+FLAGS |= {"tracebacks", "yes", "chats"}
 # These are the same in every command that has them, so one stands for all.
 SHARED = {"url", "values"}
 # tests/cli has the options that 0.1.0 had.
@@ -58,6 +58,12 @@ LIMITS = {
         json.dumps(nested(200)),
         [json.dumps(nested(201)), "[" * 100_000, "9" * 5000],
     ),
+    "worker target": ("worker _", None, [LONG, f"{LONG}:worker"]),
+    "usage conversation": ("usage store.db _", NAME, PAST_NAME),
+    "usage owner": ("usage store.db --owner _", NAME, PAST_NAME),
+    "usage last": ("usage store.db --last _", "365000d", ["999999d", "9" * 5000 + "d"]),
+    "redact conversation": ("redact store.db _ ID --yes", None, PAST_NAME),
+    "redact ids": (f"redact store.db {NAME} _ --yes", None, PAST_ID),
     "abort id": ("abort store.db _", "ID", PAST_ID),
     "retry id": ("retry store.db _", "ID", PAST_ID),
     "retain duration": ("retain store.db _ --yes", "365000d", ["999999d", "9" * 5000 + "d"]),

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import compress, filterfalse
+from operator import attrgetter, call
 from typing import Any
 
 from ebbstore import AsyncAttempt, Entry
@@ -21,6 +23,7 @@ REMOVED = "openai_removed"
 
 _PAGE = 200
 _CALL_SEARCH_LIMIT = 1000
+_ID = attrgetter("id")
 _NESTED = frozenset((dict, list))
 
 
@@ -70,6 +73,14 @@ class Items(History):
         self._ready: dict[str, Callable[[], Item]] = {}  # by entry, what gives a copy of its item
         super().__init__(bridge, id)
 
+    def reset(self) -> None:
+        super().reset()
+        self._items: list[Entry] = []  # less the notes
+
+    def add(self, entry: Entry) -> None:
+        if _is_item(entry):
+            self._items.append(entry)
+
     def owns(self, entry: Entry) -> bool:
         meta = entry.meta
         return bool(meta and (MARK in meta or REMOVED in meta) and (entry.tool or entry.role))
@@ -81,6 +92,7 @@ class Items(History):
     async def load(self) -> None:
         if not self.is_loaded:
             await super().load()
+            self._items = [*filter(_is_item, self.entries)]  # some may have expired
             lasting = (
                 e.id for e in self.entries if not (e.expired or e.redacted or question.is_marker(e))
             )
@@ -92,10 +104,8 @@ class Items(History):
         found: list[Entry] = []
         if limit is None or (isinstance(limit, int) and limit < 0):  # as in SQLiteSession
             await self.load()
-            found, limit = (
-                [e for e in self.entries if _is_item(e) and e.id not in hidden],
-                sys.maxsize,
-            )
+            found = [e for e in self._items if e.id not in hidden] if hidden else self._items.copy()
+            limit = sys.maxsize
         elif check_count(limit, "limit"):
             async for entry in self.newest_first(min(limit + 8, _PAGE)):
                 if _is_item(entry) and entry.id not in hidden:
@@ -110,9 +120,11 @@ class Items(History):
     async def items(self, chosen: Sequence[Entry], form: results.Form | None = None) -> list[Item]:
         """What the model reads of these entries, as new objects. `form` replaces its own."""
         ready = self._ready if self.is_loaded and not form else {}
-        if unread := [entry for entry in chosen if entry.id not in ready]:
-            ready = await self._prepare(unread, form or self.form, ready)
-        return [ready[entry.id]() for entry in chosen]
+        ids = list(map(_ID, chosen))
+        if lacking := set(filterfalse(ready.__contains__, ids)):
+            unread = compress(chosen, map(lacking.__contains__, ids))
+            ready = await self._prepare(list(unread), form or self.form, ready)
+        return list(map(call, map(ready.__getitem__, ids)))  # a long history spends its time here
 
     async def _prepare(
         self, entries: list[Entry], form: results.Form, kept: dict[str, Callable[[], Item]]
