@@ -87,9 +87,9 @@ _AT_LIMIT = (
     " AND r.queue + 0 = q.queue GROUP BY r.owner, q.per_owner HAVING count(*) >= q.per_owner"
 )
 _FRONTS = (
-    "WITH t AS (SELECT owner, queue, served, ticket FROM shares"
+    "WITH t AS (SELECT owner, queue, {served} AS served, ticket FROM shares k"
     f" WHERE queue = {NUMBER} AND ticket IS NOT NULL AND owner NOT IN ({_AT_LIMIT})"
-    " ORDER BY urgency, served, ticket LIMIT ?)"
+    " ORDER BY urgency, 3, ticket LIMIT ?)"
     " SELECT e.owner, e.served, e.edge, e.ticket AS lowest, d.ticket FROM (SELECT t.*, COALESCE(("
     "SELECT o.ticket FROM submissions o WHERE o.queue = t.queue AND o.owner = t.owner"
     " AND o.ticket IS NOT NULL ORDER BY o.ticket LIMIT 1 OFFSET ? - (SELECT count(*) FROM t)"
@@ -97,12 +97,17 @@ _FRONTS = (
     f"), {LARGEST}) AS edge FROM t LIMIT ?) e LEFT JOIN submissions d"
     " ON d.queue = e.queue AND d.owner = e.owner AND d.ticket < e.edge"
 )
+_SERVED_IN = "(SELECT max(m.served) FROM shares m WHERE m.owner = k.owner AND m.queue IN ({}))"
 
 
-def fronts(queue: int, size: int, spare: int = 0) -> tuple[str, Params]:
-    """The first shares that are under their limit, each with enough tickets for `size` claims."""
-    most = size + spare
-    return _FRONTS, (queue, queue, most, most + 1 + spare, most)
+def fronts(queue: int, size: int, spare: int = 0, among: Sequence[int] = ()) -> tuple[str, Params]:
+    """The first shares that are under their limit, each with enough tickets for `size` claims.
+
+    An owner's turn in any queue `among` counts. No index has that order, so it reads every share.
+    """
+    most, among = size + spare, among if len(among) > 1 else ()
+    query = _FRONTS.format(served=_SERVED_IN.format(marks(among)) if among else "served")
+    return query, (*among, queue, queue, most, most + 1 + spare, most)
 
 
 def likely(queue: int, size: int) -> tuple[str, Params]:

@@ -36,9 +36,10 @@ class TurnTaking:
 
     def ask_rota(self, queues: tuple[str, ...], size: int) -> Answer[None]:
         sql, spare = self._sql, len(self.skipped)
+        hashes = {name: queue_hash(sql, name) for name in queues}
         asked = {
-            name: sql.ask(*shares.fronts(queue_hash(sql, name), size, spare))
-            for name in dict.fromkeys(queues)
+            name: sql.ask(*shares.fronts(queue, size, spare, [*hashes.values()]))
+            for name, queue in hashes.items()
         }
 
         def take() -> None:
