@@ -31,11 +31,15 @@ _QUEUE_OF = "(SELECT queue FROM submissions WHERE position = ?)"
 
 @view.on(QueueSet)
 def _set(sql: Sql, position: int, event: QueueSet) -> None:
+    queue = queue_hash(sql, event.queue)
     sql.run(
         "INSERT INTO queues VALUES (?, ?, ?) ON CONFLICT (queue)"
         " DO UPDATE SET position = excluded.position, per_owner = excluded.per_owner",
-        (queue_hash(sql, event.queue), position, event.per_owner),
+        (queue, position, event.per_owner),
     )
+    if event.period:  # counting them needs their ends in order, also after a longer period
+        end = micros(event.timestamp + event.period)
+        sql.run("UPDATE starts SET until = ? WHERE queue = ? AND until > ?", (end, queue, end))
 
 
 @Deferred

@@ -1,8 +1,12 @@
 """Turns across several queues, and a rate that changes."""
 
+from datetime import timedelta
+
 import pytest
 
 from ebbstore import Worker
+
+MINUTE = timedelta(minutes=1)
 
 
 def send(store, owner, *names, **options):
@@ -37,3 +41,15 @@ def test_a_turn_in_another_queue_counts_only_for_a_claim_that_names_it(store):
         for owner in "ann", "bob":
             send(store, f"{owner} {first}", f"{owner} {first}")
         assert work(store, queues=queues)[0] == f"{first} {first}"
+
+
+def test_a_shorter_period_holds_from_when_it_is_set(store, clock):
+    store.queues.set("default", rate=(2, timedelta(days=1)))
+    send(store, "ann", "early")
+    work(store)
+    store.queues.set("default", rate=(2, MINUTE))
+    send(store, "ann", *"abcdefg")
+    for expected in 1, 2, 2, 2:
+        assert len(work(store)) == expected
+        clock.advance(minutes=1)
+        store.audit.rebuild()
