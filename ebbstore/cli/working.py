@@ -31,8 +31,10 @@ def worker(
     At SIGTERM or Ctrl-C it claims no more, and ends when its handlers have. A second one ends it
     at once.
     """
+    # The module may set up logging of its own, and the command's handler would prevent that.
+    logging.root.handlers = [h for h in logging.root.handlers if type(h) is not terminal.Warnings]
     found = _load(target)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
 
     def stop(*_: object) -> None:

@@ -191,6 +191,8 @@ class Worker(Generic[S]):
                 self._stopping = True  # or each outcome would go on claiming
                 await self._await_handlers()
                 raise
+            if running := len(self._heartbeat.runs):
+                logger.info("Stopping when the handlers have ended, of which %d run", running)
             await self._await_handlers()
         except asyncio.CancelledError:
             # Only the handlers are cancelled. An outcome that is being written goes through.
