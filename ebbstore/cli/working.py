@@ -1,6 +1,7 @@
 """worker, queues and schedules."""
 
 import asyncio
+import inspect
 import logging
 import os
 import pkgutil
@@ -72,10 +73,17 @@ def _load(target: str) -> Worker[Any]:
         raise typer.BadParameter(f"There is no module {module!r}.") from None
     with suppress(AttributeError):
         found = pkgutil.resolve_name(f"{imported.__name__}:{name}")
-    found = found() if callable(found) else found
+    found = found() if _takes_nothing(found) else found
     if not isinstance(found, Worker):
         raise typer.BadParameter(f"{target} is not a Worker, or a function that makes one.")
     return found
+
+
+def _takes_nothing(function: Any) -> bool:
+    with suppress(TypeError, ValueError):  # it is no function, or one such as the handler
+        inspect.signature(function).bind()
+        return not inspect.iscoroutinefunction(function)
+    return False
 
 
 def queues(url: Url, values: Values = None, json: Json = False) -> None:
