@@ -48,6 +48,22 @@ async def work(store, clock):
     await store.conversations.erase("copy")
 
 
+async def limit(store, clock):
+    limits = {
+        "paused": {"paused": True},
+        "concurrency": {"concurrency": 1},
+        "rate": {"rate": (1, timedelta(hours=1))},
+        "per_owner": {"per_owner": 1},
+        "roomy": {"concurrency": 2},
+    }
+    for queue, settings in limits.items():
+        await store.queues.set(queue, **settings)
+        for name in f"{queue} 1", f"{queue} 2":
+            await store.conversations.update(name, owner=SECRET)
+            await store.submissions.admit(name, SECRET, queue=queue)
+        await store.submissions.claim("worker", queues=[queue])
+
+
 async def main(scene, url):
     spans, reader, provider = InMemorySpanExporter(), InMemoryMetricReader(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(spans))

@@ -78,6 +78,14 @@ def test_one_trace_leads_from_the_request_through_a_wait_in_another_process(url,
     assert by("ebbstore.part", after["ebbstore.size"]).keys() >= {"log", "views"}
 
 
+def test_a_gauge_names_the_limit_that_holds_each_queue_back(url):
+    points = record("limit", url)[1]["ebbstore.queue.held"]
+    labels = "messaging.destination.name", "ebbstore.limit"
+    assert sorted((*map(point["attributes"].get, labels), point["value"]) for point in points) == [
+        (limit, limit, 1) for limit in ("concurrency", "paused", "per_owner", "rate")
+    ]
+
+
 def test_with_no_sdk_nothing_is_stored_for_it(store):
     store.submissions.admit("chat", "go")
     assert next(store.audit.replay()).data["trace"] is None
