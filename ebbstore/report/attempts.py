@@ -63,7 +63,12 @@ def claims(id: str, events: Iterable[LogEntry]) -> list[Claim]:
                 found[-1].outcome = _OUTCOMES[topic]
         for activity in _activities(event):
             found = found or [Claim(0, None, event.at)]
-            found[-1].activities.append(activity)
+            rows = found[-1].activities
+            if "\n" in (data.get("step") or "") and rows and rows[-1][1:3] == activity[1:3]:
+                said = f"{rows[-1].detail} {activity.detail}"  # a later entry of the same step
+                rows[-1] = rows[-1]._replace(detail=said)
+            else:
+                rows.append(activity)
         if topic == "ebb.submission.failed" and withheld.is_tripwire(data["error"]):
             for claim in found:
                 claim.activities = [_unquoted(each) for each in claim.activities]
@@ -71,7 +76,8 @@ def claims(id: str, events: Iterable[LogEntry]) -> list[Claim]:
 
 
 def _unquoted(activity: Activity) -> Activity:
-    is_said = activity.kind == "stream" or withheld.is_response(activity.kind, activity.name)
+    kind = activity.kind.removeprefix("kept ")
+    is_said = kind == "stream" or withheld.is_response(kind, activity.name)
     return activity._replace(detail="", value=None) if is_said else activity
 
 
@@ -85,6 +91,8 @@ def _activities(event: LogEntry) -> Iterator[Activity]:
         return Activity(at, kind, name, calls.gist(ref), ref["id"], ref["size"])
 
     match topic:
+        case _ if step := calls.response_of(data):
+            yield written("step" if data["attempt"] else "kept step", step)
         case "output.recorded" if data["purpose"] == "step" and data["attempt"] is None:
             yield written("kept step", data["tool"])
         case "output.recorded" if data["purpose"] != "traceback":

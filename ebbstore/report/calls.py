@@ -56,6 +56,12 @@ def gist(ref: Mapping[str, Any]) -> str:
     return preview or ref["media_type"]
 
 
+def response_of(event: Mapping[str, Any]) -> str | None:
+    """The step of the model's response that this entry of a history is a part of."""
+    step: str = event.get("step") or ""
+    return step.partition("\n")[0] if step.startswith("model:") else None
+
+
 def is_models_copy(role: str | None, meta: Mapping[str, object] | None) -> bool:
     """`run_turn` keeps the question and the answer once more, as the model's history."""
     return role == "session" and "openai_item" in (meta or {})

@@ -16,7 +16,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ebbstore import LogEntry, NotFound, Progress, Store, StreamExpired
-from ebbstore.report import lookups, wording
+from ebbstore.report import calls, lookups, wording
 from ebbstore.report.lookups import Expiry
 
 _IsPinned = Callable[[str | None], bool]
@@ -32,8 +32,8 @@ class Tally:
     count: int = 0
     sizes: Counter[Expiry] = field(default_factory=Counter)
 
-    def add(self, expiry: Expiry, size: int) -> None:
-        self.count += 1
+    def add(self, expiry: Expiry, size: int, count: int = 1) -> None:
+        self.count += count
         self.sizes[expiry] += size
 
     def merge(self, other: "Tally") -> None:
@@ -63,10 +63,10 @@ class Figures:
     topics: Counter[str] = field(default_factory=Counter)
     lapsed: int = 0
 
-    def add_output(self, tool: str, expiry: Expiry, size: int) -> None:
+    def add_output(self, tool: str, expiry: Expiry, size: int, count: int) -> None:
         if tool not in self.tools and len(self.tools) < _TOOLS_TRACKED:
             self.tools[tool] = Tally()
-        self.tools.get(tool, self.other_tools).add(expiry, size)
+        self.tools.get(tool, self.other_tools).add(expiry, size, count)
 
     def add_deadline(self, deadline: datetime, expiry: Expiry, size: int) -> None:
         if expiry == "expiring":
@@ -112,6 +112,8 @@ def _is_second_copy(event: LogEntry) -> bool:
 def _tool(event: LogEntry) -> str | None:
     """The row of the chart that counts this event's value."""
     name: str | None = event.data.get("tool")
+    if not name and calls.response_of(event.data) and event.data["attempt"]:
+        return "model:…"
     if not name or not (purpose := event.data.get("purpose")):
         return name
     if purpose != "step" or event.data["attempt"] is None:  # with none, it is a retry's copy
@@ -159,7 +161,8 @@ def _add_values(store: Store, figures: Figures, values: list[_Value], is_pinned:
             expiry = lookups.expiry_of(expired, value.deadline, held, now)
             figures.add_deadline(value.deadline, expiry, value.size)
         if tool := _tool(value.event):
-            figures.add_output(tool, expiry, value.size)
+            is_rest = tool == "model:…" and "\n" in (value.event.data.get("step") or "")
+            figures.add_output(tool, expiry, value.size, not is_rest)
 
 
 def _add_chunks(
