@@ -1,20 +1,28 @@
 """A submission's attempts, with the steps and waits of each, as its events tell of them."""
 
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import islice
 from typing import NamedTuple
 
-from ebbstore import LogEntry, Store, Submission
-from ebbstore.report import calls, wording
+from ebbstore import EbbstoreError, LogEntry, Store, Submission
+from ebbstore.report import backlog, calls, wording
 from ebbstore.toolkit import withheld
 
 EVENTS = 1000
 _OUTCOMES = {f"ebb.submission.{name}": name for name in ("completed", "failed", "aborted")}
 _OUTCOMES["ebb.submission.suspended"] = "waited"  # its next claim has the same number
 _CLAIMED = "ebb.submission.claimed"
+_REQUEUED = "ebb.submission.requeued"
 _WAITS = 5
+_OWN_EVENTS = 200
+# A frame of a traceback whose line calls a step, with its name if that is written there.
+_STEP_CALL = re.compile(
+    r"""File "(?:.*[/\\])?(.*)", line (\d+), in .*\n.*\.(step\((?:["'](.*?)["'][,)])?.*)"""
+)
 
 
 class Activity(NamedTuple):
@@ -37,6 +45,7 @@ class Claim:
     owner: str | None
     at: datetime
     outcome: str = "running"
+    ended: datetime | None = None
     error: str | None = None
     activities: list[Activity] = field(default_factory=list)
 
@@ -51,16 +60,15 @@ def claims(id: str, events: Iterable[LogEntry]) -> list[Claim]:
             streams.add(data["id"])
         if id not in (data["id"], data.get("submission")) and data["id"] not in streams:
             continue
+        is_end = topic in _OUTCOMES or topic == _REQUEUED
         if topic == _CLAIMED:
             found.append(Claim(data["attempt"], data["owner"], event.at))
-        elif found and found[-1].owner and found[-1].outcome == "running":
-            if topic == "ebb.submission.released":  # never counted, as its owner never saw it
-                found.pop()
-            elif topic == "ebb.submission.requeued":
-                found[-1].outcome = "lease ran out" if data["lapsed"] else "requeued"
-                found[-1].error = data["error"]
-            elif topic in _OUTCOMES:
-                found[-1].outcome = _OUTCOMES[topic]
+        elif topic == "ebb.submission.released" and found and found[-1].owner:
+            found.pop()  # never counted, as its owner never saw it
+        elif is_end and (found := found or [Claim(0, None, event.at)])[-1].outcome == "running":
+            requeued = backlog.LAPSED if data.get("lapsed") else "requeued"
+            found[-1].outcome, found[-1].ended = _OUTCOMES.get(topic, requeued), event.at
+            found[-1].error = data.get("error")
         for activity in _activities(event):
             found = found or [Claim(0, None, event.at)]
             rows = found[-1].activities
@@ -117,10 +125,19 @@ def _activities(event: LogEntry) -> Iterator[Activity]:
             yield written("stream", topic.removeprefix("stream."))
 
 
-def page(store: Store, submission: Submission, after: int | None) -> tuple[list[Claim], int | None]:
-    """The claims in one run of the conversation's events, and the position to go on after."""
+class Page(NamedTuple):
+    """`later` and `last` are the positions after which the next page and the last one begin."""
+
+    claims: list[Claim]
+    later: int | None
+    last: int
+
+
+def page(store: Store, submission: Submission, after: int | None, now: datetime) -> Page:
+    """The claims in one run of the conversation's events."""
     id = submission.id
-    end = store.audit.history(id, newest=True, limit=1)[0].position
+    own = store.audit.history(id, newest=True, limit=_OWN_EVENTS)
+    end = own[-1].position
     first = [
         event.position for event in store.audit.history(id, limit=8) if event.topic == _CLAIMED
     ]
@@ -135,7 +152,26 @@ def page(store: Store, submission: Submission, after: int | None) -> tuple[list[
         last = read(first[0] - 1)  # past the work that it waited behind
         events = events + last
     is_cut = len(last) == EVENTS and (submission.state == "running" or last[-1].position < end)
-    found = claims(id, events)
-    if is_cut and found and found[-1].outcome == "running":
-        found[-1].outcome = "goes on"
-    return found, last[-1].position if is_cut else None
+    found, cut = claims(id, events), last[-1].position if is_cut else None
+    if found and found[-1].outcome == "running":
+        found[-1].outcome = backlog.state_of(submission, now)
+        if cut:  # its own newest events tell how this claim ended, if they reach back to it
+            rest = own[0].position <= cut and claims(id, (e for e in own if e.position > cut))
+            if rest is False or (rest and rest[0].ended):
+                found[-1].outcome = rest[0].outcome if rest else "goes on"
+    for claim in found:
+        if claim.error and claim.ended:
+            claim.activities += _raised(store, submission, claim, claim.ended)
+    return Page(found, cut, max(end - EVENTS, cut or 0))
+
+
+def _raised(store: Store, submission: Submission, claim: Claim, at: datetime) -> list[Activity]:
+    """A step that raises leaves no event, but for its start if it may run only once."""
+    if (last := claim.activities[-1:]) and last[0].kind == "step began":
+        return [Activity(at, "unfinished", last[0].name)]
+    if claim.outcome == "failed" and submission.traceback:
+        with suppress(EbbstoreError), store.values.open(submission.traceback) as file:
+            frames = _STEP_CALL.findall(file.read(2**16).decode(errors="replace"))
+            for source, line, call, name in frames[-1:]:
+                return [Activity(at, "raised", name, f"{source}, line {line}: {call}")]
+    return []

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from ebbstore import Entry
 
 _CALL_TYPE = re.compile(r"\w*(tool_use|_call)|function|custom|tool-call")
-_LISTS = ("content", "tool_calls", "parts")
+_LISTS = ("content", "tool_calls", "parts", "summary")
 _STRING = r'"((?:[^"\\]|\\.)*)'
-_THINKING = re.compile('{"type":"thinking","thinking":' + _STRING)
+THINKING = "(thinking) "
 
 
 class Call(NamedTuple):
@@ -32,10 +32,15 @@ def made(entry: Entry) -> list[Call]:
 
 
 def text(entry: Entry) -> str | None:
-    """What a message in JSON says in words."""
-    if entry.ref and entry.value is None and (start := _THINKING.match(entry.ref.preview)):
-        return "(thinking) " + start[1].replace("\\n", " ")
-    return _words(entry.value) if entry.kind == "message" else None
+    """What a message says in words, or a result that has nothing but words and pictures."""
+    value = entry.value
+    if entry.kind != "output":
+        return _words(value, "\n\n")
+    is_plain = isinstance(value, list) and all(
+        isinstance(block, dict) and re.search("text$|image", str(block.get("type")))
+        for block in value
+    )
+    return _words(value, "\n\n") or "" if value and is_plain else None
 
 
 def in_words(value: object) -> str | None:
@@ -67,20 +72,27 @@ def is_models_copy(role: str | None, meta: Mapping[str, object] | None) -> bool:
     return role == "session" and "openai_item" in (meta or {})
 
 
-def _words(value: object) -> str | None:
+def _words(value: object, between: str = " ") -> str | None:
     found = []
     for block in _blocks(value):
         match block:
             case {"signal": _, "tool": str(tool), "approved": bool(approved), "reason": reason}:
                 verdict = f"{tool} was {'approved' if approved else 'rejected'}."
                 found.append(f"{verdict} {reason}" if reason else verdict)
-            case {"thinking": str(said)}:
-                found.append(f"(thinking) {said}")
+            case (
+                {"thinking": str(said)}
+                | {"reasoning_content": str(said)}
+                | {"type": "summary_text" | "reasoning_text", "text": str(said)}
+                | {"part_kind": "thinking", "content": str(said)}
+            ):
+                found.append(THINKING + said)
+            case {"type": "redacted_thinking"} | {"type": "reasoning", "summary": []}:
+                found.append(THINKING + "The provider has encrypted it.")
             case {"text": str(said)}:
                 found.append(said)
             case {"content": str(said), "role": _} | {"content": str(said), "part_kind": _}:
                 found.append(said)
-    return " ".join(found) or None
+    return between.join(found) or None
 
 
 def answered(entry: Entry) -> str | None:

@@ -1,16 +1,22 @@
 """Conversations: a page of their list, and a page of one's timeline with the attempts behind it."""
 
+import json
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import NamedTuple
 
-from ebbstore import Conversation, Entry, LogEntry, NotFound, Store
-from ebbstore.report import attempts, calls, lookups
+from ebbstore import Conversation, EbbstoreError, Entry, LogEntry, NotFound, Store
+from ebbstore.report import attempts, backlog, calls, lookups, pictures
+from ebbstore.report.calls import Call
 from ebbstore.report.lookups import DescribedEntry
+from ebbstore.toolkit import ASKED
 
+_SPEAKERS = {"submission": "user", "stream": "assistant", "function_call": "assistant"}
+_WORDS_BYTES, _RESULT_BYTES = 2**18, 2**15  # of a larger value, a row has only the preview
+_OF_A_TURN = "ebb_turn"  # in the meta of a stream that goes on while its tools run
 _ATTEMPTS = 10
 _EVENTS = 300  # of one submission
 _EVENTS_PER_ROW = 32  # past that, asking for each submission is quicker
@@ -39,13 +45,79 @@ def listed(store: Store, conversation: Conversation) -> Listed:
     return Listed(conversation, first, last, imported)
 
 
-@dataclass
+@dataclass(eq=False)
 class Row:
+    """Its `text` is shown in the open if it `is_speech`. A result `answers` a call."""
+
     item: DescribedEntry
-    calls: list[calls.Call]
-    text: str | None
-    claims: list[attempts.Claim]
-    failed: bool
+    state: str | None
+    calls: list[Call]
+    text: str
+    is_speech: bool
+    pictures: int
+    claims: list[attempts.Claim] = field(default_factory=list)
+    failed: bool = False
+    answers: Call | None = None
+
+    @property
+    def who(self) -> str:
+        entry = self.item.entry
+        return entry.tool or _SPEAKERS.get(self.item.who, self.item.who)
+
+    @property
+    def is_tool_use(self) -> bool:
+        entry = self.item.entry
+        return entry.kind == "output" or bool(self.calls and entry.role != ASKED)
+
+
+def rows_of(store: Store, name: str, entries: list[Entry], now: datetime) -> list[Row]:
+    with suppress(EbbstoreError):  # a damaged value or a lost bucket leaves the previews
+        entries = store.conversations.fetch(name, entries, load=_is_shown_whole)
+    runs = store.submissions.get_many({e.submission for e in entries if e.submission})
+    lapsed = {id for id, run in runs.items() if backlog.state_of(run, now) == backlog.LAPSED}
+    rows = []
+    for item in lookups.describe(store, entries, now):
+        entry, made, words = item.entry, calls.made(item.entry), calls.text(item.entry)
+        ref, value, count = entry.ref, entry.value, 0
+        text = value if isinstance(value, str) else ref.preview if ref else ""
+        if ref and ref.kind == "json":
+            whole = text if value is None else json.dumps(value, ensure_ascii=False)
+            text, count = pictures.taken_out(whole)
+            text = words or "" if made or words is not None else text
+        elif ref and ref.kind == "bytes":
+            text, count = lookups.label(ref), int(ref.media_type in pictures.TYPES.values())
+        is_aside = entry.role in ("system", "developer") or text.startswith(calls.THINKING)
+        is_speech = entry.kind != "output" and not is_aside and bool(text or item.stream)
+        is_lapsed = item.state in ("running", "streaming") and entry.submission in lapsed
+        state = backlog.LAPSED if is_lapsed else item.state
+        rows.append(Row(item, state, made, text, is_speech, 0 if entry.expired else count))
+    return rows
+
+
+def _is_shown_whole(entry: Entry) -> bool:
+    most = _RESULT_BYTES if entry.kind == "output" else _WORDS_BYTES
+    return bool(entry.ref and entry.ref.kind != "bytes" and entry.ref.size <= most)
+
+
+def _as_dialogue(rows: list[Row]) -> list[Row]:
+    """Results go under their calls, and a turn's answer under the tools that it has used."""
+    placed: list[Row] = []
+    made: dict[str | None, tuple[Call, Row]] = {}
+    for row in rows:
+        entry, at = row.item.entry, len(placed)
+        made |= {call.id: (call, row) for call in row.calls if call.id}
+        if row.is_tool_use and placed and entry.submission:
+            last = placed[-1].item.entry
+            at -= last.submission == entry.submission and _OF_A_TURN in (last.meta or {})
+        if found := made.get(calls.answered(entry)):
+            row.answers, caller = found
+            start = placed.index(caller) + 1
+            if all(each.is_tool_use for each in placed[start:at]):
+                at = next((n for n in range(start, at) if placed[n].calls), at)
+            if at == start and len(caller.calls) == 1:
+                row.answers = None  # its place says so
+        placed.insert(at, row)
+    return placed
 
 
 @dataclass
@@ -60,12 +132,20 @@ class History:
 
 
 def read(
-    store: Store, name: str, now: datetime, limit: int, before: int | None, after: int | None = None
+    store: Store,
+    name: str,
+    now: datetime,
+    limit: int,
+    before: int | None,
+    after: int | None = None,
+    since: int | None = None,
 ) -> History:
-    """The newest page, unless an edge is given."""
+    """The newest page, unless an edge is given. It grows to four pages to keep what is `since`."""
     conversation, timeline = lookups.existing(store, name), store.conversations.timeline
     if after is None:
-        entries = timeline(name, before=sys.maxsize if before is None else before, limit=limit)
+        most = limit if since is None else 4 * limit
+        entries = timeline(name, before=sys.maxsize if before is None else before, limit=most)
+        entries = [e for e in entries if e.position >= (since or 0)] or entries[-limit:]
     else:
         entries = timeline(name, after=after, limit=limit)
     # A call's result may be just past the page.
@@ -73,13 +153,16 @@ def read(
     later = timeline(name, after=entries[-1], limit=10) if entries else []
     failures = {calls.answered(each) for each in entries + later if calls.has_failed(each)} - {None}
     shown = [entry for entry in entries if not calls.is_models_copy(entry.role, entry.meta)]
-    rows, claims = [], _claims(store, name, shown)
-    for item in lookups.describe(store, shown, now):
-        entry, made = item.entry, calls.made(item.entry)
-        failed = calls.has_failed(entry) or any(call.id in failures for call in made)
-        rows.append(Row(item, made, calls.text(entry), claims.get(entry.id, []), failed))
+    rows, claims = rows_of(store, name, shown, now), _claims(store, name, shown)
+    for row in rows:
+        entry = row.item.entry
+        row.failed = calls.has_failed(entry) or any(call.id in failures for call in row.calls)
+        row.claims = claims.get(entry.id, [])
+        if row.claims and row.state == backlog.LAPSED:
+            row.claims[-1].outcome = row.state
     edges = entries[0].position if earlier else None, entries[-1].position if later else None
-    return History(listed(store, conversation), rows, len(entries) - len(shown), *edges)
+    about, copies = listed(store, conversation), len(entries) - len(shown)
+    return History(about, _as_dialogue(rows), copies, *edges)
 
 
 def _claims(store: Store, name: str, entries: list[Entry]) -> dict[str, list[attempts.Claim]]:

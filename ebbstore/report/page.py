@@ -57,8 +57,10 @@ def summary(
 ) -> dict[str, object]:
     """What summary.html shows."""
     stats = sections.read("totals", store.stats)
-    lines = stats and sections.read("queue", lambda: backlog.sample(store, stats, now, submissions))
-    return {"stats": stats, "figures": sections.read("charts", measure), "lines": lines}
+    counts = (stats and sections.read("queue", lambda: backlog.counts(store, stats, now))) or {}
+    sample = partial(backlog.sample, store, backlog.totals(counts), now, submissions)
+    parts = {"figures": sections.read("charts", measure), "lines": sections.read("queue", sample)}
+    return {"stats": stats, "counts": counts, **parts}
 
 
 def render(
@@ -111,6 +113,7 @@ def renderer(package: str, url: Callable[..., str] | None) -> Callable[..., str]
         environment.filters[name] = getattr(wording, name)
     environment.filters["label"] = lookups.label
     environment.filters["totals"] = backlog.totals
+    environment.filters["state"] = backlog.state_of
     environment.filters["commas"] = "{:,}".format
     environment.filters["json"] = partial(json.dumps, ensure_ascii=False)
     environment.globals["url"] = url

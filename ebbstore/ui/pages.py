@@ -1,5 +1,6 @@
 """What each page reads. None does more for a longer history."""
 
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -7,7 +8,7 @@ from typing import Any, TypeAlias
 
 from starlette.requests import Request
 
-from ebbstore import Conversation, EbbstoreError, InvalidInput, Store, Submission
+from ebbstore import Conversation, EbbstoreError, InvalidInput, LimitExceeded, Store, Submission
 from ebbstore.report import attempts, backlog, figures, history, lookups, page
 from ebbstore.ui import query, values
 
@@ -15,6 +16,7 @@ Parts: TypeAlias = dict[str, Any]
 
 ROWS = 50
 MEASURED_EVENTS = 2000
+SEARCHED = 2000  # conversations, for one page
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -29,15 +31,39 @@ def overview(store: Store, request: Request, now: datetime) -> Parts:
 
 
 def conversations(store: Store, request: Request, now: datetime) -> Parts:
-    owner = request.query_params.get("owner") or None
-    listed = page.recent(store, ROWS + 1, owner=owner, after=_last_listed(request))
+    owner, wanted = (request.query_params.get(name) or None for name in ("owner", "q"))
+    after, most = _last_listed(request), SEARCHED if wanted else ROWS
+    read = store.conversations.list(owner=owner, order="recent", after=after, limit=most + 1)
+    found = [one for one in read[:most] if _mentions(one, wanted or "")]
+    last = found[ROWS - 1] if found[ROWS:] else read[most - 1] if read[most:] else None
     older = None
-    if len(listed) > ROWS:
-        last = listed[ROWS - 1].conversation
+    if last:
         active = (last.active_at - _EPOCH) // _MICROSECOND
-        older = query.url("conversations", owner=owner, active=active, token=last.token)
-    is_first = "active" not in request.query_params
-    return {"owner": owner, "listed": listed[:ROWS], "older": older, "is_first": is_first}
+        older = query.url("conversations", owner=owner, q=wanted, active=active, token=last.token)
+    named, runs = _named(store, wanted.strip()) if wanted and not after else ([], [])
+    once = {one.token: one for one in named + found[:ROWS]}
+    return {
+        "owner": owner,
+        "wanted": wanted,
+        "lines": [backlog.line(store, backlog.view_of(store, run), run, now) for run in runs],
+        "listed": [history.listed(store, one) for one in once.values()],
+        "older": older,
+        "is_first": not after,
+    }
+
+
+def _mentions(one: Conversation, wanted: str) -> bool:
+    return wanted.strip().casefold() in f"{one.id}\n{one.title or ''}\n{one.owner or ''}".casefold()
+
+
+def _named(store: Store, name: str) -> tuple[list[Conversation], list[Submission]]:
+    """What an exact id or owner leads to, however old it is."""
+    with suppress(InvalidInput, LimitExceeded):  # part of a title need not be a valid name
+        runs = list(store.submissions.get_many([name]).values())
+        found = store.conversations.get(runs[0].conversation if runs else name)
+        owned = store.conversations.list(owner=name, order="recent", limit=ROWS)
+        return [found, *owned] if found else owned, runs
+    return [], []
 
 
 def _last_listed(request: Request) -> Conversation | None:
@@ -50,21 +76,31 @@ def _last_listed(request: Request) -> Conversation | None:
 
 
 def conversation(store: Store, request: Request, now: datetime) -> Parts:
-    edges = query.number(request, "before"), query.number(request, "after")
-    return {"history": history.read(store, query.text(request, "name"), now, ROWS, *edges)}
+    """The newest page's `address` names its first entry, so that new ones do not push it out."""
+    name, names = query.text(request, "name"), ("before", "after", "since")
+    edges = [query.number(request, each) for each in names]
+    found = history.read(store, name, now, ROWS, *edges)
+    address = query.url("conversation", name=name, since=found.earlier or 0)
+    return {"history": found, "address": address if edges == [None] * 3 else ""}
 
 
 def queue(store: Store, request: Request, now: datetime) -> Parts:
-    counts = backlog.totals(store.stats())
+    queue = request.query_params.get("queue") or None
+    counts = backlog.totals(backlog.counts(store, store.stats(), now), queue)
     view = request.query_params.get("view") or next(iter(counts), "runnable")
     if view not in backlog.VIEWS:
         raise InvalidInput(f"The link's view must be one of {', '.join(backlog.VIEWS)}.")
     last = _last_shown(store, request)
-    lines = backlog.page(store, view, now, ROWS + 1, last)
-    more = None
-    if len(lines) > ROWS:
-        more = query.url("queue", view=view, after=lines[ROWS - 1].submission.position)
-    return {"view": view, "counts": counts, "lines": lines[:ROWS], "more": more, "last": last}
+    lines, edge = backlog.page(store, view, now, ROWS, last, queue)
+    more = edge and query.url("queue", view=view, queue=queue, after=edge.position)
+    return {
+        "view": view,
+        "queue": queue,
+        "counts": counts,
+        "lines": lines,
+        "more": more,
+        "last": last,
+    }
 
 
 def _last_shown(store: Store, request: Request) -> Submission | None:
@@ -76,16 +112,17 @@ def _last_shown(store: Store, request: Request) -> Submission | None:
 
 def submission(store: Store, request: Request, now: datetime) -> Parts:
     found, after = store.submissions.get(query.text(request, "id")), query.number(request, "after")
-    claims, more = attempts.page(store, found, after)
-    stream = store.streams.get(found.stream_id) if found.stream_id else None
+    read, name = attempts.page(store, found, after, now), found.conversation
+    children = {each.child for claim in read.claims for each in claim.activities if each.child}
+    stream = store.conversations.fetch(name, filter(None, [found.stream_id]), load=lambda _: False)
     gone = lookups.expired_attachments(store, [found])
     return {
-        "work": backlog.line(backlog.view_of(store, found), found, now),
+        "work": backlog.line(store, backlog.view_of(store, found), found, now),
         "attachments": [(ref, ref.id in gone) for ref in found.attachments],
-        "claims": claims,
+        "page": read,
         "after": after,
-        "more": more,
-        "streaming": stream.id if stream and stream.state == "streaming" else None,
+        "children": store.submissions.get_many(children),
+        "answer": history.rows_of(store, name, lookups.without_withheld(store, stream), now),
     }
 
 

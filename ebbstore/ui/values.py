@@ -1,5 +1,6 @@
 """Stored values: as pages of text, as pictures and as downloads. None is ever served as a page."""
 
+import base64
 import json
 import re
 from collections.abc import Iterator
@@ -13,18 +14,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from ebbstore import NotFound, Ref, Store, StreamExpired, ValueExpired
-from ebbstore.report import calls, lookups, wording
+from ebbstore.report import calls, lookups, pictures, wording
+from ebbstore.toolkit import withheld
 from ebbstore.ui import query
 
 PAGE_BYTES = 2**16
 _CHUNKS = 5000
-# By their first bytes, since a media type is only the sender's word. SVG can hold a script.
-_PICTURES = {
-    rb"\x89PNG\r\n\x1a\n": "image/png",
-    rb"\xff\xd8\xff": "image/jpeg",
-    rb"GIF8[79]a": "image/gif",
-    rb"(?s)RIFF....WEBP": "image/webp",
-}
+_SEARCHED_BYTES = 2**25  # of JSON, for its pictures
 _CONTINUATION = re.compile(rb"[\x80-\xbf]{0,3}")
 _INERT = {"Content-Security-Policy": "default-src 'none'; sandbox"}
 
@@ -38,6 +34,8 @@ class Shown:
     offset: int
     expired: bool = False
     is_picture: bool = False
+    is_whole: bool = False
+    pictures: int = 0  # in its JSON
     text: str | None = None
 
 
@@ -64,14 +62,17 @@ def show(store: Store, id: str, offset: int) -> Shown:
     except ValueExpired:
         shown.expired, shown.text = True, ref.preview or None
         return shown
-    shown.is_picture = not offset and _picture_type(data) is not None
+    shown.is_picture = not offset and pictures.type_of(data) is not None
     if not shown.is_picture and not (ref.kind == "bytes" and b"\0" in data):
         # A character belongs to the page that has its first byte.
         start, end = _boundary(data, 0) if offset else 0, _boundary(data, PAGE_BYTES)
         shown.text = data[start:end].decode(errors="backslashreplace")
-    if ref.kind == "json" and not offset and ref.size <= PAGE_BYTES:
-        indented = json.dumps(json.loads(data), ensure_ascii=False, indent=2)
-        shown.text = indented if len(indented) <= 4 * PAGE_BYTES else shown.text
+    may_fit = ref.size <= PAGE_BYTES or pictures.ENCODED.search(shown.text or "")
+    if ref.kind == "json" and not offset and may_fit:
+        text, shown.pictures = pictures.taken_out(_json(store, ref))
+        if 0 < len(text) <= PAGE_BYTES:
+            indented = json.dumps(json.loads(text), ensure_ascii=False, indent=2)
+            shown.text, shown.is_whole = indented if len(indented) <= 4 * PAGE_BYTES else text, True
     return shown
 
 
@@ -80,8 +81,18 @@ def _boundary(data: bytes, at: int) -> int:
     return found.end() if found else at
 
 
-def _picture_type(start: bytes) -> str | None:
-    return next((kind for magic, kind in _PICTURES.items() if re.match(magic, start)), None)
+def _json(store: Store, ref: Ref) -> str:
+    with store.values.open(ref) as file:
+        return file.read().decode(errors="surrogatepass") if ref.size <= _SEARCHED_BYTES else ""
+
+
+def _picture_in(store: Store, ref: Ref, part: int) -> Response:
+    for found in islice(pictures.ENCODED.finditer(_json(store, ref)), part, part + 1):
+        with suppress(ValueError):
+            data = base64.urlsafe_b64decode(found[0] + "==")  # which takes either alphabet
+            if kind := pictures.type_of(data):
+                return Response(data, headers=_INERT, media_type=kind)
+    raise NotFound("The value has no such picture.")
 
 
 def _pieces(store: Store, ref: Ref) -> Iterator[bytes]:
@@ -92,10 +103,12 @@ def _pieces(store: Store, ref: Ref) -> Iterator[bytes]:
 def send(store: Store, request: Request, *, as_picture: bool) -> Response:
     """With its length, so that a value that expires on the way cannot pass for whole."""
     ref, _ = find(store, query.text(request, "id"))
+    if as_picture and ref.kind == "json":
+        return _picture_in(store, ref, query.number(request, "part") or 0)
     pieces = _pieces(store, ref)
     start = next(pieces, b"")  # raises while there can still be an error page
     headers = _INERT | {"Content-Length": str(ref.size)}
-    kind = _picture_type(start) if as_picture else None
+    kind = pictures.type_of(start) if as_picture else None
     if kind is None:
         name = ref.name or ref.id + {"text": ".txt", "json": ".json"}.get(ref.kind, ".bin")
         name = quote(re.sub(r"[/\\]", "_", wording.line(name)), safe="")
@@ -105,19 +118,24 @@ def send(store: Store, request: Request, *, as_picture: bool) -> Response:
 
 
 def chunks(store: Store, request: Request) -> Response:
-    """The text of a stream from chunk number `from` on, as far as it is stored."""
-    id, first = query.text(request, "id"), query.number(request, "from") or 0
-    parts: list[str] = []
-    room = 4 * PAGE_BYTES
+    """The text of a stream from chunk number `from` on, and notes on its other chunks."""
+    id, seq = query.text(request, "id"), query.number(request, "from") or 0
+    parts: dict[str, list[str]] = {"text": [], "notes": []}
+    room = 0 if withheld.is_blocked(store.streams.get(id)) else _CHUNKS
+    size = 0
     with suppress(StreamExpired):  # the page then shows its message
-        for chunk in islice(store.streams.read(id, after=first - 1), _CHUNKS):
-            if chunk.type == "text":
-                parts.append(chunk.data)
-            else:
-                said = calls.in_words(chunk.data) or json.dumps(chunk.data, ensure_ascii=False)
-                data = wording.excerpt(said, 200)
-                parts.append(f"\n[{wording.line(chunk.type)}: {data}]\n")
-            if (room := room - len(parts[-1])) <= 0:
+        for chunk in islice(store.streams.read(id, after=seq - 1), room):
+            said, seq = chunk.data, chunk.seq + 1
+            if chunk.type not in ("text", "reasoning") or not isinstance(said, str):
+                said = calls.in_words(said) or json.dumps(said, ensure_ascii=False)
+                said = f"[{wording.line(chunk.type)}: {wording.excerpt(said, 200)}]\n"
+            parts["text" if chunk.type == "text" else "notes"].append(said)
+            if (size := size + len(said)) >= 4 * PAGE_BYTES:
                 break
-    text = "".join(parts).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
-    return JSONResponse({"text": wording.block(text), "next": first + len(parts)})
+    return JSONResponse({name: _shown("".join(all)) for name, all in parts.items()} | {"next": seq})
+
+
+def _shown(text: str) -> str:
+    """As the finished answer's HTML will give it."""
+    whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    return wording.block(whole).replace("\r\n", "\n")

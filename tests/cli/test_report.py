@@ -78,7 +78,7 @@ def test_a_browser_shows_the_seal_charts_queue_and_timeline(view, store, clock):
         )
         assert large["width"] == pytest.approx(2 * small["width"], rel=0.01)
     queue = " ".join(shown.inner_text("#queue").split())
-    assert "default 1 running 1 runnable 1 failed oldest 8 days" in queue
+    assert "default 1 lease ran out 1 runnable 1 failed oldest 8 days" in queue
     assert "0 completed, 1 failed, 0 aborted, 1 retried after a lost lease" in queue
     assert "lease ran out stuck" in queue
     assert "runnable waiting" in queue
@@ -88,7 +88,7 @@ def test_a_browser_shows_the_seal_charts_queue_and_timeline(view, store, clock):
     output = shown.locator("#entry-1")
     assert output.locator("summary .tag").inner_text() == "expired"
     output.locator("summary").click()
-    assert output.locator("pre").inner_text().startswith("first words")
+    assert output.locator(".words").inner_text().startswith("first words")
     for detail in (gone.ref.sha256, gone.ref.xxh3, "Preview only"):
         assert detail in output.inner_text()
 
@@ -103,7 +103,7 @@ def test_stored_text_stays_text_in_the_browser(view, store):
     shown = view(MARKUP)
     assert shown.title() == "ebbstore report: store.db"
     assert shown.inner_text("#timeline q") == visible
-    assert shown.inner_text("details.submission pre") == visible
+    assert shown.inner_text("details.submission + .words") == visible
     assert shown.inner_text("#tools div b") == visible
     assert "\u202e" not in shown.content()
     assert visible in view().inner_text("#conversations")
@@ -216,7 +216,7 @@ def test_a_timeline_fits_a_phone(view, store, clock):
     shown.set_viewport_size(PHONE)
     shown.evaluate("document.querySelectorAll('details').forEach((each) => each.open = true)")
     assert overflowing(shown) == []
-    assert min(each.bounding_box()["width"] for each in shown.locator(".said").all()) > 330
+    assert min(each.bounding_box()["width"] for each in shown.locator(".said:visible").all()) > 330
     assert max(each.bounding_box()["height"] for each in shown.locator("summary > b").all()) < 45
 
 
@@ -242,10 +242,11 @@ def test_a_tool_call_shows_its_name_and_arguments(report, store, given):
     store.messages.append(
         "c", "assistant", {"type": "thinking", "thinking": "Hm", "signature": text}
     )
-    rows = re.findall("<summary>(.*?)</summary>", report("c"), re.S)
-    assert all('<b>edit</b>(path="a.py"' in unescape(row) for row in rows[:3])
-    assert [">failed<" in row for row in rows] == [False, True, True] * 2 + [False] * 3
-    assert ">Thank you<" in rows[6] and '{"name":"Ada"' in unescape(rows[7])
+    html = report("c")
+    rows = re.findall("<summary>(.*?)</summary>", html, re.S)
+    assert all('<b>edit</b>(path="a.py"' in unescape(row) for row in rows[:6:2])
+    assert [">failed<" in row for row in rows] == [False] * 2 + [True] * 4 + [False] * 3
+    assert '"words">Thank you<' in html and '"words">{"name": "Ada"' in unescape(html)
     assert ">(thinking) Hm<" in rows[8]
 
 

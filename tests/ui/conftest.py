@@ -9,6 +9,7 @@ import pytest
 
 from ebbstore import Store
 from ebbstore.ui.server import Server
+from tests.browser import page  # noqa: F401
 from tests.support import Clock
 
 
@@ -32,11 +33,11 @@ class Ui:
         self._thread = threading.Thread(target=self._server.run)
         self._thread.start()
 
-    def url(self, page, **arguments):
-        return f"{self.link}{page}?{urlencode(arguments)}"
+    def url(self, path, **arguments):
+        return f"{self.link}{path}?{urlencode(arguments)}"
 
-    def get(self, page="", **arguments):
-        return self.request("GET", f"{urlsplit(self.link).path}{page}?{urlencode(arguments)}")
+    def get(self, path="", **arguments):
+        return self.request("GET", f"{urlsplit(self.link).path}{path}?{urlencode(arguments)}")
 
     def request(self, method, path, **headers):
         with contextlib.closing(http.client.HTTPConnection(urlsplit(self.link).netloc)) as client:
@@ -65,3 +66,13 @@ def open_ui(url, store):
 @pytest.fixture
 def ui(open_ui):
     return open_ui()
+
+
+@pytest.fixture
+def tab(page):  # noqa: F811
+    """Fails the test at a script's error."""
+    errors = []
+    page.context.on("weberror", lambda error: errors.append(error.error))
+    page.context.set_default_timeout(15_000)
+    yield page
+    assert errors == []

@@ -1,5 +1,6 @@
 """A small store with one of everything that an operator looks for."""
 
+import base64
 from datetime import UTC, datetime, timedelta
 
 from ebbstore import Attachment, Retry, Worker
@@ -8,6 +9,7 @@ from tests.servers import eventually
 from tests.support import noise
 
 MARKUP = "</pre></title></svg><script>document.title=1</script><img src=x> \"'{{ 7 * 7 }}\u202e"
+GIF = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
 MCP = [f"mcp__github_server__{name}" for name in ("get_issue", "get_pull_request", "search_code")]
 
 
@@ -68,3 +70,7 @@ def populate(store, clock):
     store.submissions.admit("index", "Index the new files", queue="batch")
     clock.now = datetime.now(UTC)
     return failing.submission.id
+
+
+def shows(tab, selector, text):
+    tab.locator(selector, has_text=text).first.wait_for()

@@ -1,27 +1,11 @@
-import base64
 import re
 
 import pytest
 
 from ebbstore import Attachment
-from tests.browser import PHONE, overflowing, page  # noqa: F401
+from tests.browser import PHONE, overflowing
 from tests.runs.support import start
-from tests.ui.scene import MARKUP, populate
-
-GIF = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
-
-
-@pytest.fixture
-def tab(page):  # noqa: F811
-    """Fails the test at a script's error."""
-    errors = []
-    page.context.on("weberror", lambda error: errors.append(error.error))
-    yield page
-    assert errors == []
-
-
-def shows(tab, selector, text):
-    tab.locator(selector, has_text=text).first.wait_for()
+from tests.ui.scene import GIF, MARKUP, populate, shows
 
 
 def test_two_tabs_follow_an_answer_to_its_end(tab, ui, store):
@@ -45,7 +29,7 @@ def test_two_tabs_follow_an_answer_to_its_end(tab, ui, store):
         shows(each, "h2 .tag, .submission summary .tag", "completed")
         assert each.locator(".live").count() == 0
         assert "High tide is at <b>six</b>." in each.inner_text("main")
-    assert tab.is_visible("#entry-1 dl") and tab.is_visible(".stream pre")  # as they were left
+    assert tab.is_visible("#entry-1 dl") and tab.is_visible(".stream + .words")  # as they were left
     store.conversations.erase("chat")
     shows(tab, "#error", "or it was erased")
     assert "High tide" not in tab.content()
@@ -72,8 +56,8 @@ def test_an_operator_finds_what_is_stuck_on_a_phone(tab, ui, store, clock):
     assert download.value.suggested_filename == "invoices.csv"
     assert download.value.path().read_bytes() == b"month,sum\n"
     go("nav a:text('Conversations')", ".chat", "digest")
-    tab.fill("[name=owner]", "grace")
-    go("button", "h2", "grace")
+    tab.fill("[name=q]", "grace")
+    go("button", "#conversations:not(:has-text('digest')) .chat", "grace")
     assert tab.locator(".chat p").count() == 1
     go(".chat p a", ".submission dl", "waits for the signal 'approval'")
     go("a:text('Attempts, steps')", "h3", "Attempt 2")
@@ -121,7 +105,7 @@ def test_stored_text_and_attachments_never_run(tab, ui, store):
         assert "<script>document.title=1" in tab.inner_text("main")
         assert tab.locator("main :is(script, img, svg, iframe)").count() == 0
         assert tab.title().endswith("store.db") and "\u202e" not in tab.content()
-    shows(tab, ".live", re.compile(r"<img src=x>.*\\udc80\s\[card: .*<script>"))
+    shows(tab, ".live", re.compile(r"<img src=x>.*\\udc80\[card: .*<script>"))
     tab.goto(ui.url("value", id=gif.id))
     assert tab.evaluate("document.querySelector('img').naturalWidth") == 1
     for ref in (html, svg):

@@ -42,7 +42,7 @@ def test_lists_and_timelines_page_without_a_gap(ui, store, monkeypatch):
     assert found(r">error (\d)", "More", "queue", view="failed") == list("6543210")
     for number in range(7):
         store.messages.append(names[0], "user", f"said {number}")
-    said = r'"said">said (\d)'
+    said = r'"words">said (\d)'
     assert found(said, "Earlier", "conversation", name=names[0]) == list("4561230")
     assert found(said, "Later", "conversation", name=names[0], after=0) == list("0123456")
     failures = walk(ui, "More", "queue", view="failed")
