@@ -119,6 +119,8 @@ def _activities(event: LogEntry) -> Iterator[Activity]:
             yield Activity(at, "slept" if data["kind"] == "sleep" else "timed out", data["name"])
         case "submission.abort_requested":
             yield Activity(at, "asked to stop")
+        case _ if "role" in data and calls.has_mark(data["meta"], "tag"):
+            pass  # its words follow as entries of their own
         case _ if "role" in data and not calls.is_models_copy(data["role"], data["meta"]):
             yield written("message", data["role"])
         case _ if topic.startswith("stream.") and "ref" in data:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ebbstore import Entry
+from ebbstore.toolkit.questions import REMOVED
 
 _CALL_TYPE = re.compile(r"\w*(tool_use|_call)|function|custom|tool-call")
 _LISTS = ("content", "tool_calls", "parts", "summary")
@@ -31,22 +32,22 @@ def made(entry: Entry) -> list[Call]:
     return [call for block in _blocks(entry.value) if (call := _call(block))]
 
 
-def text(entry: Entry) -> str | None:
+def paragraphs(entry: Entry) -> list[str] | None:
     """What a message says in words, or a result that has nothing but words and pictures."""
     value = entry.value
     if entry.kind != "output":
-        return _words(value, "\n\n")
+        return _words(value) or ([] if has_mark(entry.meta, "tag") else None)
     is_plain = isinstance(value, list) and all(
         isinstance(block, dict) and re.search("text$|image", str(block.get("type")))
         for block in value
     )
-    return _words(value, "\n\n") or "" if value and is_plain else None
+    return _words(value) if value and is_plain else None
 
 
 def in_words(value: object) -> str | None:
     """The text and the calls that some JSON holds, on one line."""
     made = (str(call) for block in _blocks(value) if (call := _call(block)))
-    return " ".join(filter(None, (_words(value), *made))) or None
+    return " ".join([*_words(value), *made]) or None
 
 
 def gist(ref: Mapping[str, Any]) -> str:
@@ -67,12 +68,17 @@ def response_of(event: Mapping[str, Any]) -> str | None:
     return step.partition("\n")[0] if step.startswith("model:") else None
 
 
+def has_mark(meta: Mapping[str, object] | None, mark: str) -> bool:
+    """An adapter marks its own state as a `commit`, and gives a `tag` to a record that it split."""
+    return any(isinstance(each, dict) and mark in each for each in (meta or {}).values())
+
+
 def is_models_copy(role: str | None, meta: Mapping[str, object] | None) -> bool:
-    """`run_turn` keeps the question and the answer once more, as the model's history."""
-    return role == "session" and "openai_item" in (meta or {})
+    """`run_turn` keeps the question and the answer once more, and a framework has its state."""
+    return (role == "session" and "openai_item" in (meta or {})) or has_mark(meta, "commit")
 
 
-def _words(value: object, between: str = " ") -> str | None:
+def _words(value: object) -> list[str]:
     found = []
     for block in _blocks(value):
         match block:
@@ -92,7 +98,7 @@ def _words(value: object, between: str = " ") -> str | None:
                 found.append(said)
             case {"content": str(said), "role": _} | {"content": str(said), "part_kind": _}:
                 found.append(said)
-    return between.join(found) or None
+    return [each for each in found if each not in ("", REMOVED)]  # it has its own entry
 
 
 def answered(entry: Entry) -> str | None:
@@ -119,6 +125,8 @@ def _blocks(value: object) -> Iterator[object]:
         case {"response": {"output": list(output)}, "decision": _}:  # a step of `run_turn`
             for item in output:
                 yield from _blocks(item)
+        case {"message": {"role": _} as message, "uuid": _}:  # a line of the Claude Agent SDK
+            yield from _blocks(message)
     yield value
     lists = [value.get(name) for name in _LISTS] if isinstance(value, dict) else [value]
     for blocks in lists:

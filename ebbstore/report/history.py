@@ -14,7 +14,8 @@ from ebbstore.report.calls import Call
 from ebbstore.report.lookups import DescribedEntry
 from ebbstore.toolkit import ASKED
 
-_SPEAKERS = {"submission": "user", "stream": "assistant", "function_call": "assistant"}
+_SPEAKERS = dict.fromkeys(("submission", "human", "request"), "user")
+_SPEAKERS |= dict.fromkeys(("stream", "function_call", "ai", "response", "answer"), "assistant")
 _WORDS_BYTES, _RESULT_BYTES = 2**18, 2**15  # of a larger value, a row has only the preview
 _OF_A_TURN = "ebb_turn"  # in the meta of a stream that goes on while its tools run
 _ATTEMPTS = 10
@@ -53,6 +54,7 @@ class Row:
     state: str | None
     calls: list[Call]
     text: str
+    thought: str
     is_speech: bool
     pictures: int
     claims: list[attempts.Claim] = field(default_factory=list)
@@ -62,7 +64,10 @@ class Row:
     @property
     def who(self) -> str:
         entry = self.item.entry
-        return entry.tool or _SPEAKERS.get(self.item.who, self.item.who)
+        who = self.item.who
+        if who == "session" and entry.repeats:
+            who = "answer" if entry.repeats == "answer" else "user"
+        return entry.tool or _SPEAKERS.get(who, who)
 
     @property
     def is_tool_use(self) -> bool:
@@ -77,21 +82,32 @@ def rows_of(store: Store, name: str, entries: list[Entry], now: datetime) -> lis
     lapsed = {id for id, run in runs.items() if backlog.state_of(run, now) == backlog.LAPSED}
     rows = []
     for item in lookups.describe(store, entries, now):
-        entry, made, words = item.entry, calls.made(item.entry), calls.text(item.entry)
-        ref, value, count = entry.ref, entry.value, 0
-        text = value if isinstance(value, str) else ref.preview if ref else ""
-        if ref and ref.kind == "json":
-            whole = text if value is None else json.dumps(value, ensure_ascii=False)
-            text, count = pictures.taken_out(whole)
-            text = words or "" if made or words is not None else text
-        elif ref and ref.kind == "bytes":
-            text, count = lookups.label(ref), int(ref.media_type in pictures.TYPES.values())
-        is_aside = entry.role in ("system", "developer") or text.startswith(calls.THINKING)
-        is_speech = entry.kind != "output" and not is_aside and bool(text or item.stream)
-        is_lapsed = item.state in ("running", "streaming") and entry.submission in lapsed
-        state = backlog.LAPSED if is_lapsed else item.state
-        rows.append(Row(item, state, made, text, is_speech, 0 if entry.expired else count))
+        entry, row, run = item.entry, _row(item), runs.get(item.entry.submission or "")
+        if row.state in ("running", "streaming") and entry.submission in lapsed:
+            row.state = backlog.LAPSED
+        if run and entry.repeats and (run.stream_id or row.text == run.message.preview):
+            row.text, row.is_speech = "", False  # the question or the stream says it
+        is_framing = entry.repeats or calls.has_mark(entry.meta, "tag")
+        if not is_framing or row.text or row.thought or row.calls or row.pictures:
+            rows.append(row)
     return rows
+
+
+def _row(item: DescribedEntry) -> Row:
+    entry, made, words = item.entry, calls.made(item.entry), calls.paragraphs(item.entry)
+    ref, value, count = entry.ref, entry.value, 0
+    text = value if isinstance(value, str) else ref.preview if ref else ""
+    thoughts = [each for each in words or () if each.startswith(calls.THINKING)]
+    if ref and ref.kind == "json":
+        whole = text if value is None else json.dumps(value, ensure_ascii=False)
+        text, count = pictures.taken_out(whole)
+        if made or words is not None:
+            text = "\n\n".join(each for each in words or () if each not in thoughts)
+    elif ref and ref.kind == "bytes":
+        text, count = lookups.label(ref), int(ref.media_type in pictures.TYPES.values())
+    is_aside = entry.kind == "output" or entry.role in ("system", "developer")
+    is_speech, thought = bool(text or item.stream) and not is_aside, "\n\n".join(thoughts)
+    return Row(item, item.state, made, text, thought, is_speech, 0 if entry.expired else count)
 
 
 def _is_shown_whole(entry: Entry) -> bool:
@@ -161,7 +177,7 @@ def read(
         if row.claims and row.state == backlog.LAPSED:
             row.claims[-1].outcome = row.state
     edges = entries[0].position if earlier else None, entries[-1].position if later else None
-    about, copies = listed(store, conversation), len(entries) - len(shown)
+    about, copies = listed(store, conversation), len(entries) - len(rows)
     return History(about, _as_dialogue(rows), copies, *edges)
 
 

@@ -2,6 +2,7 @@ import contextlib
 import http.client
 import threading
 from datetime import UTC, datetime
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
@@ -9,7 +10,9 @@ import pytest
 
 from ebbstore import Store
 from ebbstore.ui.server import Server
+from tests import matrix
 from tests.browser import page  # noqa: F401
+from tests.bucket.conftest import seaweed, seaweed_server  # noqa: F401
 from tests.support import Clock
 
 
@@ -55,6 +58,14 @@ class Ui:
 def clock():
     """The ui takes the real time."""
     return Clock(datetime.now(UTC))
+
+
+@pytest.fixture
+def open_store(open_store, database, request):
+    """In the full matrix, PostgreSQL has its values in a bucket."""
+    if matrix.CHOSEN == "full" and database == "postgres":
+        return partial(open_store, values=request.getfixturevalue("seaweed").new_url())
+    return open_store
 
 
 @pytest.fixture

@@ -55,11 +55,12 @@ def test_rows_stay_open_after_back(tab, ui, store):
 def test_thinking_and_text_blocks_are_words(tab, ui, store):
     thought = f'First "look".\n{noise(5000)} Then answer.'
     block = {"type": "thinking", "thinking": thought, "signature": "c2ln"}
-    store.messages.append("chat", "assistant", block)
+    store.messages.append("chat", "assistant", [block, {"type": "text", "text": "So."}])
     blocks = [{"type": "text", "text": 'One "line".\nTwo.'}, {"type": "text", "text": "Three."}]
     store.messages.append("chat", "assistant", {"role": "assistant", "content": blocks})
     store.outputs.record("chat", blocks, tool="Agent")
     tab.goto(ui.url("conversation", name="chat"))
+    assert tab.is_visible(".words:text('So.')") and thought not in tab.inner_text("main")
     for number in (1, 3):
         tab.click(f"#entry-{number} summary")
     said = tab.inner_text("main")

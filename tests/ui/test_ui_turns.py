@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from contextlib import closing
 from datetime import UTC, datetime
 from html import unescape
 
@@ -12,6 +13,8 @@ from ebbstore.report.figures import measure
 from ebbstore.ui import pages
 from tests.integrations.turns import LOG, ops_agent, scripted, turn
 from tests.support import noise
+from tests.turns import adapters
+from tests.turns.provider import Provider
 from tests.ui.test_ui_pages import walk
 
 
@@ -79,3 +82,19 @@ def test_a_live_answer_shows_a_call_by_its_name(ui, store):
     with store.streams.start("chat") as writer:
         writer.emit("tool_call", {"call_id": "c" * 200, "tool": "ls", "arguments": '{"depth": 2}'})
     assert "[tool_call: ls(depth=2)]" in ui.get("chunks", id=writer.id).text
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("adapter", adapters.ADAPTERS, ids=lambda each: each.__name__)
+async def test_every_adapters_turn_reads_as_a_dialogue(url, ui, adapter):
+    with closing(Provider()) as provider:
+        provider.script = adapters.script
+        async with AsyncStore(url, scheduler=False) as store:
+            name = await (chat := adapter(store, provider.url)).conversation()
+            await store.submissions.admit(name, "look there")
+            await chat.handle(attempt := await store.submissions.claim("worker"))
+            await attempt.complete()
+    html = ui.get("conversation", name=name).text
+    rows = [row[:14] for row in said(html) if row != "look()"]  # a graph's calls are packed
+    assert rows == ["look there", "line 0 line 1 ", "re: look there"]
+    assert set(re.findall(r"</span>\s*<b>(\w+)</b>", html)) == {"user", "assistant", "look"}
