@@ -29,8 +29,8 @@ class Answer(NamedTuple):
 class Ui:
     """A server in a thread, and its client."""
 
-    def __init__(self, url):
-        self._store = Store(url, read_only=True)
+    def __init__(self, url, values):
+        self._store = Store(url, values=values, read_only=True)
         self._server = Server(self._store, 0)
         self.link = self._server.link
         self._thread = threading.Thread(target=self._server.run)
@@ -61,17 +61,22 @@ def clock():
 
 
 @pytest.fixture
-def open_store(open_store, database, request):
+def values(database, request):
     """In the full matrix, PostgreSQL has its values in a bucket."""
     if matrix.CHOSEN == "full" and database == "postgres":
-        return partial(open_store, values=request.getfixturevalue("seaweed").new_url())
-    return open_store
+        return request.getfixturevalue("seaweed").new_url()
+    return None
 
 
 @pytest.fixture
-def open_ui(url, store):
+def open_store(open_store, values):
+    return partial(open_store, values=values)
+
+
+@pytest.fixture
+def open_ui(url, values, store):
     with contextlib.ExitStack() as stack:
-        yield lambda: stack.enter_context(contextlib.closing(Ui(url)))
+        yield lambda: stack.enter_context(contextlib.closing(Ui(url, values)))
 
 
 @pytest.fixture

@@ -48,14 +48,21 @@ def test_only_a_loopback_name_passes_as_the_host(ui):
 
 
 def test_the_command_listens_on_loopback_changes_nothing_and_stops_at_an_interrupt(
-    store, url, clock
+    store, url, values, clock
 ):
     clock.advance(days=-8)
     store.outputs.record("c", noise(40_000), tool="read")  # a writer's scheduler would expire it
     store.submissions.admit("c", "hello")
     store.submissions.claim("dead worker")
     seal = store.audit.verify().seal
-    command = [sys.executable, "-m", "ebbstore", "ui", url]
+    command = [
+        sys.executable,
+        "-m",
+        "ebbstore",
+        "ui",
+        url,
+        *(["--values", values] if values else []),
+    ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process:
         try:

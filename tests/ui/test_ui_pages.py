@@ -238,15 +238,16 @@ def test_an_entrys_own_events_come_from_either_end(store):
         store.audit.history(id)
 
 
-def test_the_stats_command_shows_the_queues_and_the_space(store, url, clock, capsys):
+def test_the_stats_command_shows_the_queues_and_the_space(store, url, values, clock, capsys):
+    command = ["stats", url, *(["--values", values] if values else [])]
     populate(store, clock)
     store.submissions.admit("c", "go", queue="\x1b[2J")
-    assert main(["stats", url]) == 0
+    assert main(command) == 0
     out = capsys.readouterr().out
     assert "default: 6 behind, 1 waiting, 1 delayed, 1 retrying, 1 failed" in out
     assert "batch: 1 runnable (oldest unsettled: 20 minutes)" in out and "\x1b" not in out
     assert re.findall(r"^  (\w+) +\d", out, re.M) == ["log", "values", "chunks", "views", "free"]
-    assert main(["stats", url, "--json"]) == 0
+    assert main([*command, "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert sum(found["space"].values()) == found["file_bytes"]
     assert timedelta(minutes=20) <= timedelta(seconds=found["queues"][1]["oldest"]) < HOUR

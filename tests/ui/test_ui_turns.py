@@ -19,9 +19,9 @@ from tests.ui.test_ui_pages import walk
 
 
 @pytest.fixture
-def run(url, store):
+def run(url, values, store):
     async def run(agent, **options):
-        async with AsyncStore(url, scheduler=False) as opened:
+        async with AsyncStore(url, values=values, scheduler=False) as opened:
             await turn(opened, agent, **options)
         return store.submissions.list()[-1].id
 
@@ -86,10 +86,10 @@ def test_a_live_answer_shows_a_call_by_its_name(ui, store):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("adapter", adapters.ADAPTERS, ids=lambda each: each.__name__)
-async def test_every_adapters_turn_reads_as_a_dialogue(url, ui, adapter):
+async def test_every_adapters_turn_reads_as_a_dialogue(url, values, ui, adapter):
     with closing(Provider()) as provider:
         provider.script = adapters.script
-        async with AsyncStore(url, scheduler=False) as store:
+        async with AsyncStore(url, values=values, scheduler=False) as store:
             name = await (chat := adapter(store, provider.url)).conversation()
             await store.submissions.admit(name, "look there")
             await chat.handle(attempt := await store.submissions.claim("worker"))

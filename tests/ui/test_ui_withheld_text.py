@@ -9,9 +9,9 @@ from tests.cli.test_withheld_text import CARD, HANDLERS, blocked
 
 
 @pytest.mark.parametrize("handler", HANDLERS)
-def test_no_page_shows_a_blocked_answer(url, store, ui, handler):
+def test_no_page_shows_a_blocked_answer(url, values, store, ui, handler):
     async def run():
-        async with AsyncStore(url, scheduler=False) as opened:
+        async with AsyncStore(url, values=values, scheduler=False) as opened:
             return await blocked(opened, handler)
 
     id = asyncio.run(run()).id
