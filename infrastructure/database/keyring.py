@@ -189,6 +189,10 @@ def wrapped_keys(sql: Sql, tokens: list[int]) -> dict[int, bytes]:
 def destroy(sql: Sql, token: int) -> None:
     upsert = "INSERT INTO secrets VALUES (?, ?) ON CONFLICT (token) DO UPDATE SET wrapped = ?"
     sql.run(upsert, (token, ERASED, ERASED))
+
+
+def drop_salts(sql: Sql, token: int) -> None:
+    """Apart from `destroy`, which format 1's migration calls before this table is there."""
     sql.run("DELETE FROM salts WHERE token = ?", (token,))
 
 

@@ -22,6 +22,7 @@ from ebbstore.infrastructure.commit import described
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.transactions import Transactions
+from ebbstore.infrastructure.database import keyring
 from ebbstore.infrastructure.database.interface import Connection, KeysRemain, ReaderInTheWay
 from ebbstore.infrastructure.eventlog import log, purges
 from ebbstore.projections import (
@@ -192,6 +193,7 @@ def _record(
     blobs.erase(tx, token, sums)
     segments.erase(sql, token)
     tx.head.erase(token)
+    keyring.drop_salts(sql, token)
     tx.save(conversation)
     submissions.wake(tx, waiters)
     purges.add(sql, position)
