@@ -185,7 +185,8 @@ class AsyncConversations(Section):
         )
         if after is not None and not isinstance(after, Hit):
             raise checks.wrong_type("after", "the last Hit of the page before", after)
-        page = after.cursor if after else checks.LARGEST, checks.count(limit, "limit")
+        before = checks.count(after.cursor, "after.cursor") if after else checks.LARGEST
+        page = before, checks.count(limit, "limit")
         return await self._runtime.call_slow(partial(search.hits, *whose, *page))
 
     def follow(self, conversation: str, *, after: int | Entry | None = None) -> Feed[Change]:
