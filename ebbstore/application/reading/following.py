@@ -99,8 +99,10 @@ def _page(sql: Connection, name: str, reading: _Reading, now: datetime) -> _Page
 
 
 def _changed_by(event: Event) -> tuple[int, ...]:
-    if isinstance(event, VisibilityChanged | EntriesRedacted):
+    if isinstance(event, VisibilityChanged):
         return event.entries
+    if isinstance(event, EntriesRedacted):
+        return event.entries + event.trimmed
     if isinstance(event, EntryAnnotated):
         return (event.entry,)
     return (
