@@ -48,7 +48,7 @@ class EntryAnnotated(Event):
 class EntriesRedacted(Event):
     """These entries' content is gone from the earlier events. Delete what you have made of it.
 
-    The `trimmed` streams have lost only their parts. `stubs` has, by position, the SHA-256 of each
+    The `trimmed` streams have lost only parts and errors. `stubs` has, by position, the SHA-256 of each
     event that was rewritten.
     """
 

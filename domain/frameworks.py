@@ -11,6 +11,7 @@ from ebbstore.domain.refs import Meta
 MARKS = "openai_item", "openai_removed", "langgraph", "pydantic_ai", "claude_agent_sdk"
 REMOVED = "[This message was removed.]"
 REDACTED = "redacted"  # in the note of an entry of which only the outline is left
+TRIPWIRE = "OutputGuardrailTripwireTriggered"  # how the error of a blocked answer begins
 
 # The keys under which messages have words, and those that only tie messages together.
 _WORDS = {"content", "text", "thinking", "summary", "refusal", "arguments", "args", "input"}

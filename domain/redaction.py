@@ -14,7 +14,11 @@ from ebbstore.domain.frameworks import REMOVED
 from ebbstore.domain.records import amend
 from ebbstore.domain.refs import Measure, deserialise, is_inline, serialise
 from ebbstore.domain.stream_events import StreamMessageKept
-from ebbstore.domain.submission_events import SubmissionAdmitted
+from ebbstore.domain.submission_events import (
+    SubmissionAdmitted,
+    SubmissionRequeued,
+    SubmissionSettled,
+)
 from ebbstore.domain.text import to_bytes
 
 _TITLE = 16  # characters, from which the start of a text counts as a copy of it
@@ -37,8 +41,20 @@ def emptied(event: Event, message: object) -> Event | None:
         changes |= outline or _valued(event, REMOVED)
     if isinstance(event, SubmissionAdmitted):
         changes["attachments"] = ()
-    if isinstance(event, StreamMessageKept):
-        changes["parts"] = None
+    return amend(event, **changes) if changes else None
+
+
+def trimmed(event: Event) -> Event | None:
+    """An event of a turn that has a redacted entry, without what may quote that unseen."""
+    changes: dict[str, Any] = {
+        name: None for name in ("parts", "traceback") if getattr(event, name, None)
+    }
+    if (
+        isinstance(event, StreamMessageKept | SubmissionRequeued | SubmissionSettled)
+        and event.error
+    ):
+        is_blocked = event.error.startswith(frameworks.TRIPWIRE)  # which keeps its answer unseen
+        changes["error"] = frameworks.TRIPWIRE if is_blocked else REMOVED
     return amend(event, **changes) if changes else None
 
 
@@ -51,10 +67,11 @@ def _valued(event: ValueEvent, value: object) -> dict[str, Any]:
     return {"ref": ref, "exact": exact} if is_inline(kind, measure.size) else {}
 
 
-def masked(event: Written, texts: Collection[str]) -> Written | None:
+def masked(event: Written, texts: Collection[str], is_own: bool) -> Written | None:
     """A framework's record without its copies of these texts, as in a raw input or a title.
 
     Each gives way to as many stars, since it may lie within MessagePack, which is kept as Latin-1.
+    One that `is_own`, of a turn that has a redacted entry, loses its errors too.
     """
     packed = {
         (whole := msgspec.msgpack.encode(text).decode("latin-1")): (
@@ -68,6 +85,8 @@ def masked(event: Written, texts: Collection[str]) -> Written | None:
         if isinstance(value, dict):
             return {key: mask(item) for key, item in value.items()}
         if isinstance(value, list):
+            if is_own and value[1:2] == ["__error__"]:  # a write of LangGraph's
+                return [*value[:2], ["null", ""]]
             return list(map(mask, value))
         if not isinstance(value, str) or _FIELD_NAME.fullmatch(value):
             return value

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from ebbstore import Attachment, Entry, Meta, Stream
+from ebbstore.domain.frameworks import TRIPWIRE
 
 # In the meta of a result that is stored retracted until it has passed.
 UNTIL_PASSED = "openai_until_passed"
@@ -11,7 +12,6 @@ UNTIL_PASSED = "openai_until_passed"
 GUARDED = "openai_guarded"
 
 _HELD = "application/vnd.ebbstore.withheld+json"
-_TRIPWIRE = "OutputGuardrailTripwireTriggered"
 
 
 def held(result: object) -> Attachment:
@@ -30,7 +30,7 @@ def is_response(purpose: str | None, name: str | None) -> bool:
 
 
 def is_tripwire(error: str | None) -> bool:
-    return (error or "").startswith(_TRIPWIRE)
+    return (error or "").startswith(TRIPWIRE)
 
 
 def is_blocked(stream: Stream, error: str | None = None) -> bool:

@@ -12,8 +12,7 @@ from ebbstore.domain.conversation_events import EntriesRedacted, EntryAnnotated
 from ebbstore.domain.entry import EntryAdded, EntryEvent, ValueEvent, Written
 from ebbstore.domain.errors import Conflict, InvalidInput, NotFound, Pinned
 from ebbstore.domain.event import Event
-from ebbstore.domain.records import ANSWER, Receipt, SubmissionState, amend
-from ebbstore.domain.stream_events import StreamMessageKept
+from ebbstore.domain.records import ANSWER, Receipt, SubmissionState
 from ebbstore.domain.text import well_formed
 from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.blobs import table as blobs
@@ -37,7 +36,7 @@ class Plan:
         self._name, self._asked = name, ids
         self._entries: dict[str, Any] = {}  # first events, by id
         self._chosen: set[str] = set()
-        self._trimmed: set[str] = set()  # streams that lose only their chunks and parts
+        self._beside: set[str] = set()  # their turns' entries, which lose errors, chunks and parts
         self._count = source.values.transactions.read(self._read)
         found = source.fetch(name, sorted(self._chosen), lambda e: e.kind != "output")
         marked = (e for e in found if frameworks.note_of(e.meta) is not None)
@@ -47,25 +46,30 @@ class Plan:
 
     def _read(self, sql: Connection) -> int:
         self._token = Repository(sql).confirmed(self._name).token
-        firsts = (e for _, e in _events(sql, self._token) if isinstance(e, EntryAdded))
-        self._entries = {event.originator_id: event for event in firsts}
+        hosts: dict[str | None, str] = {}  # by follow-up, the run that it joined
+        for _, each in _events(sql, self._token):
+            if isinstance(each, EntryAdded):
+                self._entries[each.originator_id] = each
+            elif host := getattr(each, "joined_to", None):
+                hosts[each.originator_id] = host
         for id in self._asked:
             if not (event := self._entries.get(id)):
                 raise NotFound(f"Conversation {self._name!r} has no entry with the id {id!r}.")
             if frameworks.is_bookkeeping(getattr(event, "role", None), event.meta):
                 raise InvalidInput(f"Entry {id} is a framework's own record. Redact its messages.")
         shown = aggregates.shown(sql, [*self._entries])
-        self._choose({id for id, (_, is_shown) in shown.items() if not is_shown})
+        self._choose({id for id, (_, is_shown) in shown.items() if not is_shown}, hosts)
         return len(self._entries)
 
-    def _choose(self, hidden: set[str]) -> None:
+    def _choose(self, hidden: set[str], hosts: dict[str | None, str]) -> None:
         """A turn's copies are its retries, its hidden steps, and what repeats its words."""
         turns: dict[str | None, str | None] = {}  # by submission, its first try
-        members = defaultdict[str | None, list[Any]](list)
+        members, turn_of = defaultdict[str | None, list[Any]](list), {}
         for id, event in self._entries.items():
             if event.KIND == "submission":
                 turns[id] = turns.get(event.retry_of, id)
-            members[turns.get(getattr(event, "submission", id))].append(event)
+            turn_of[id] = turns.get(getattr(event, "submission", id))
+            members[turn_of[id]].append(event)
         links = defaultdict[str, set[str]](set)
         for turn, own in members.items():
             streams = [event.originator_id for event in own if event.KIND == "stream"]
@@ -86,27 +90,24 @@ class Plan:
             if (id := left.pop()) not in self._chosen:
                 self._chosen.add(id)
                 left += links[id]
-        for event in map(self._entries.__getitem__, [*self._chosen]):
-            if turn := turns.get(getattr(event, "submission", event.originator_id)):
-                own, is_words = members[turn], not isinstance(event, Written) or event.repeats
-                self._chosen |= {
-                    e.originator_id for e in own if getattr(e, "purpose", None)
-                } & hidden
-                self._trimmed |= {
-                    e.originator_id for e in own if e.KIND == "stream" and not is_words
-                }
-        self._trimmed -= self._chosen
+        touched = {turn_of[id] for id in self._chosen}
+        touched |= {turns.get(hosts.get(id)) for id in touched}
+        for turn, own in members.items():
+            if turn and (turn in touched or turns.get(hosts.get(turn), "") in touched):
+                self._beside |= {event.originator_id for event in own}
+            if turn and turn in touched:
+                self._chosen |= {e.originator_id for e in own if getattr(e, "purpose", 0)} & hidden
 
     def apply(self, tx: Transaction) -> Receipt:
         conversation = tx.conversation(self._name)
         self._require_possible(tx, conversation)
         if timeline.count(tx.sql, self._token) != self._count:
             raise Changed
-        streams = [id for id in self._chosen | self._trimmed if self._entries[id].KIND == "stream"]
+        streams = {id for id in self._chosen | self._beside if self._entries[id].KIND == "stream"}
         chunks = sum(self._drop_chunks(tx, id) for id in streams)
         stubs = dict(self._stubs(tx.sql))
         whole = sorted(self._entries[id].entry for id in self._chosen)
-        trimmed = sorted(self._entries[id].entry for id in self._trimmed)
+        trimmed = sorted(self._entries[id].entry for id in streams - self._chosen)
         owned = value_retention.owned_by(tx.sql, whole, trimmed)
         tx.rotate(self._token, stubs)
         position, conversation = tx.next_position, tx.conversation(self._name)
@@ -161,12 +162,12 @@ class Plan:
             stub: Event | None = None
             if id in self._chosen and isinstance(event, EntryEvent | EntryAnnotated):
                 stub = redaction.emptied(event, self._messages.get(id))
-            elif id in self._trimmed and isinstance(event, StreamMessageKept) and event.parts:
-                stub = amend(event, parts=None)
             elif isinstance(event, Written) and frameworks.is_bookkeeping(
                 getattr(event, "role", None), event.meta
             ):
-                stub = redaction.masked(event, self._texts)
+                stub = redaction.masked(event, self._texts, id in self._beside)
+            if id in self._chosen or id in self._beside:
+                stub = redaction.trimmed(stub or event) or stub
             if stub:
                 yield position, mapper.stub(stub)
 
