@@ -4,7 +4,10 @@ An entry is a framework's if its meta has a note under one of the MARKS.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 from ebbstore.domain.refs import Meta
 
@@ -14,13 +17,15 @@ REDACTED = "redacted"  # in the note of an entry of which only the outline is le
 TRIPWIRE = "OutputGuardrailTripwireTriggered"  # how the error of a blocked answer begins
 
 # The keys under which messages have words, and those that only tie messages together.
-_WORDS = {"content", "text", "thinking", "summary", "refusal", "arguments", "args", "input"}
-_WORDS |= {"output", "result"}
+_WORDS = {"content", "text", "thinking", "summary", "refusal", "output", "result"}
+_WORDS |= {"lastPrompt", "customTitle", "aiTitle"}
+_WHOLE = {"arguments", "args", "input", "action", "operation", "toolUseResult"}  # a tool's own
 _TIES = {"type", "kind", "part_kind", "role", "id", "uuid", "parent", "parentUuid", "run_id"}
 _TIES |= {"call_id", "tool_call_id", "tool_use_id", "name", "tool", "tool_name", "sessionId"}
 _TIES |= {"timestamp", "subpath", "path", "of", "tag", "said", "dict", "question", "bare"}
 _TIES |= {"message", "blob", "isSidechain", "openai_writer"}
 _HOLDERS = {"message", "content", "parts", "fields", *MARKS}
+_PACKED: Any = msgspec.msgpack.Decoder(ext_hook=lambda _, data: _PACKED.decode(data))
 
 
 def note_of(meta: Meta | None) -> Meta | None:
@@ -39,19 +44,28 @@ def is_bookkeeping(role: str | None, meta: Meta | None) -> bool:
 
 def strings(value: object, *, only_words: bool = False) -> Iterator[str]:
     """Those in some JSON. With `only_words`, it is a message, and its ids and tags are left out."""
-    left: list[tuple[object, bool]] = [(value, not isinstance(value, dict))]
+    left: list[tuple[object, bool, bool]] = [(value, not isinstance(value, dict), not only_words)]
     while left:
-        each, is_said = left.pop()
-        if isinstance(each, str) and not (only_words and (not is_said or each == REMOVED)):
+        each, is_said, is_whole = left.pop()
+        if isinstance(each, str) and (is_whole or (is_said and each != REMOVED)):
             yield each
         elif isinstance(each, list):
-            left += [(item, is_said) for item in reversed(each)]
+            left += [(item, is_said, is_whole) for item in reversed(each)]
         elif isinstance(each, dict):
-            is_block = not _TIES.isdisjoint(each)  # and no tool's arguments
+            is_said = is_said and _TIES.isdisjoint(each)
             left += [
-                (item, key in _WORDS or (is_said and not is_block))
+                (item, is_said or key in _WORDS, is_whole or key in _WHOLE)
                 for key, item in reversed(each.items())
             ]
+
+
+def arguments(meta: Meta | None) -> Iterator[str]:
+    """The strings in the tool calls of LangGraph's message, which its note has as MessagePack."""
+    match note_of(meta):
+        case {"fields": ["msgpack", str(packed)]} if "tool_calls" in packed:
+            with suppress(msgspec.DecodeError, UnicodeError):
+                fields = _PACKED.decode(packed.encode("latin-1"))
+                yield from strings({"fields": fields}, only_words=True)
 
 
 def outline(value: Any) -> Any:

@@ -6,13 +6,16 @@ A first pass keeps the events whose bytes may have it. Those are then read, newe
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
+from itertools import chain
 
 from ebbstore.application.reading import reader
 from ebbstore.application.reading.reader import Reader
 from ebbstore.domain import frameworks
 from ebbstore.domain.entry import ValueEvent
+from ebbstore.domain.errors import NotFound
 from ebbstore.domain.event import topics_of
 from ebbstore.domain.output import OutputRecorded
 from ebbstore.domain.records import ANSWER, Entry, Hit
@@ -70,6 +73,7 @@ class Search:
 
     def _confirmed(self, candidates: list[tuple[int, int]]) -> Iterator[Hit]:
         places: dict[int, tuple[str, int]] = {}  # by entry, its conversation and its event
+        copies: set[str] = set()
 
         def select(sql: Connection, now: datetime) -> list[Entry]:
             by_token, rows, names = defaultdict[int, list[int]](list), [], {}
@@ -86,20 +90,24 @@ class Search:
                     )
                 rows += entry_rows.at(sql, now, token, [each.entry for each in told.values()])
             shown = reader.fold(sql, now, names, [row for row in rows if not row[3]])
-            return [entry for entry in shown if _is_said(sql, entry)]
+            shown = [entry for entry in shown if _is_searched(entry)]
+            copies.update(entry.id for entry in shown if _is_copy(sql, entry))
+            return shown
 
-        entries = self._source.read(select, budget=_BUDGET)
+        entries = self._source.read(select, lambda entry: entry.id not in copies, _BUDGET)
         for entry in sorted(entries, key=lambda entry: -places[entry.position][1]):
             name, position = places[entry.position]
-            whole = entry
-            if entry.value is None and not entry.expired:  # it did not fit
-                (whole,) = self._source.fetch(name, [entry.id], None)
-            if excerpt := self._excerpt(whole):
+            value = None if entry.id in copies else entry.value
+            if value is None and entry.id not in copies:  # it did not fit
+                with suppress(NotFound):  # it was erased meanwhile
+                    value = self._source.fetch(name, [entry.id], None)[0].value
+            if excerpt := self._excerpt(entry, value):
                 yield Hit(name, entry, excerpt, position)
 
-    def _excerpt(self, entry: Entry) -> str | None:
+    def _excerpt(self, entry: Entry, value: object) -> str | None:
         is_message = entry.kind == "message" and frameworks.note_of(entry.meta) is not None
-        for text in frameworks.strings(entry.value, only_words=is_message):
+        said = frameworks.strings(value, only_words=is_message)
+        for text in chain(said, frameworks.arguments(entry.meta)):
             if self._part and text.isascii() and self._part.decode() not in text.lower():
                 continue  # far quicker than the pattern
             if match := self._pattern.search(text):
@@ -108,11 +116,14 @@ class Search:
         return None
 
 
-def _is_said(sql: Connection, entry: Entry) -> bool:
-    """A copy of a question or of a streamed answer is left to the entry that it repeats."""
+def _is_searched(entry: Entry) -> bool:
     if entry.expired or entry.redacted or not entry.ref or entry.ref.kind == "bytes":
         return False
+    return not frameworks.is_bookkeeping(entry.role, entry.meta)
+
+
+def _is_copy(sql: Connection, entry: Entry) -> bool:
+    """The words of a question or of a streamed answer are left to the entry that it repeats."""
     if entry.repeats == ANSWER and entry.submission:
-        return not Repository(sql).entry(entry.submission, "submission").stream_id
-    is_copy = entry.repeats not in (None, ANSWER)
-    return not (is_copy or frameworks.is_bookkeeping(entry.role, entry.meta))
+        return bool(Repository(sql).entry(entry.submission, "submission").stream_id)
+    return entry.repeats not in (None, ANSWER)
