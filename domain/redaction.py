@@ -23,6 +23,7 @@ from ebbstore.domain.text import to_bytes
 
 _TITLE = 16  # characters, from which the start of a text counts as a copy of it
 _FIELD_NAME = re.compile("[a-z_]*")
+_HEADING = re.compile("title|prompt|summary")  # in the key of a text that is no field's name
 
 
 def emptied(event: Event, message: object) -> Event | None:
@@ -81,17 +82,21 @@ def masked(event: Written, texts: Collection[str], is_own: bool) -> Written | No
         if not _FIELD_NAME.fullmatch(text)
     }
 
-    def mask(value: Any) -> Any:
+    lines = {" ".join(text.split()) for text in texts}
+
+    def mask(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
-            return {key: mask(item) for key, item in value.items()}
+            return {key: mask(item, key) for key, item in value.items()}
         if isinstance(value, list):
             if is_own and value[1:2] == ["__error__"]:  # a write of LangGraph's
                 return [*value[:2], ["null", ""]]
             return list(map(mask, value))
-        if not isinstance(value, str) or _FIELD_NAME.fullmatch(value):
+        if not isinstance(value, str) or (
+            _FIELD_NAME.fullmatch(value) and not _HEADING.search(key)
+        ):
             return value
-        start = value.rstrip(".… ")
-        if value in texts or (len(start) >= _TITLE and any(t.startswith(start) for t in texts)):
+        start = (line := " ".join(value.split())).rstrip(".… ")
+        if line in lines or (len(start) >= _TITLE and any(t.startswith(start) for t in lines)):
             return "*" * len(value)
         for copy, stars in packed.items():
             value = value.replace(copy, stars)
