@@ -42,6 +42,13 @@ def is_bookkeeping(role: str | None, meta: Meta | None) -> bool:
     return "commit" in note or "openai_removed" in meta or (role == "state" and "blob" in note)
 
 
+def blobs_of(meta: Meta | None) -> list[object]:
+    """The numbers of the blobs with which a message of LangGraph's goes, or a blob's own."""
+    note = note_of(meta) or {}
+    sides = note["sides"].values() if isinstance(note.get("sides"), dict) else ()
+    return [each for each in (note.get("blob"), note.get("fields"), *sides) if type(each) is int]
+
+
 def strings(value: object, *, only_words: bool = False) -> Iterator[str]:
     """Those in some JSON. With `only_words`, it is a message, and its ids and tags are left out."""
     left: list[tuple[object, bool, bool]] = [(value, not isinstance(value, dict), not only_words)]

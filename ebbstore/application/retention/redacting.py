@@ -71,6 +71,7 @@ class Plan:
             turn_of[id] = turns.get(getattr(event, "submission", id))
             members[turn_of[id]].append(event)
         links = defaultdict[str, set[str]](set)
+        holders: dict[object, str] = {}
         for turn, own in members.items():
             streams = [event.originator_id for event in own if event.KIND == "stream"]
             equal: dict[object, str] = {}
@@ -79,6 +80,9 @@ class Plan:
                 others: list[Any] = (streams if turn else []) if repeats == ANSWER else [repeats]
                 if turn and isinstance(event, ValueEvent) and event.ref.size:
                     others = [*others, equal.setdefault(event.ref.sha256, id)]
+                others = others + [
+                    holders.setdefault(n, id) for n in frameworks.blobs_of(event.meta)
+                ]
                 for other in filter(self._entries.__contains__, others):
                     links[id].add(other)
                     links[other].add(id)
