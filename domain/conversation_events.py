@@ -48,8 +48,8 @@ class EntryAnnotated(Event):
 class EntriesRedacted(Event):
     """These entries' content is gone from the earlier events. Delete what you have made of it.
 
-    The `trimmed` streams have lost only parts and errors. `stubs` has, by position, the SHA-256 of each
-    event that was rewritten.
+    The `trimmed` streams have lost only parts and errors. `stubs` has, by position, the SHA-256 of
+    each event that was rewritten.
     """
 
     TOPIC = "ebb.conversation.redacted"

@@ -19,6 +19,7 @@ from ebbstore.domain.errors import NotFound
 from ebbstore.domain.event import topics_of
 from ebbstore.domain.output import OutputRecorded
 from ebbstore.domain.records import ANSWER, Entry, Hit
+from ebbstore.domain.text import to_bytes
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import log, mapper, pages
@@ -108,7 +109,7 @@ class Search:
         is_message = entry.kind == "message" and frameworks.note_of(entry.meta) is not None
         said = frameworks.strings(value, only_words=is_message)
         for text in chain(said, frameworks.arguments(entry.meta)):
-            if self._part and text.isascii() and self._part.decode() not in text.lower():
+            if self._part not in to_bytes(text).lower():
                 continue  # far quicker than the pattern
             if match := self._pattern.search(text):
                 start, end = max(match.start() - _CONTEXT, 0), match.end() + _CONTEXT
