@@ -27,8 +27,12 @@ def crowd(store, conversations):
 
 def test_it_sets_changes_and_removes_the_key_and_rewrites_no_value(open_store, url):
     def sealed():
-        tables = ("events", "pages", "blobs", "parts", "segments")
+        tables = ("events", "blobs", "parts")
         return [sql(url, f"SELECT * FROM {table} ORDER BY 1, 2") for table in tables]
+
+    def rotated():
+        queries = "SELECT data FROM pages WHERE token > 0", "SELECT data FROM segments"
+        return {data for query in queries for (data,) in sql(url, query)}
 
     store = open_store()
     chat(store)
@@ -36,11 +40,12 @@ def test_it_sets_changes_and_removes_the_key_and_rewrites_no_value(open_store, u
     store.conversations.erase("c0")
     before, rows, seal = shown(store, "chat"), sealed(), store.audit.verify().seal
     for old, new in pairwise([None, OLD, NEW, None]):
-        keys = wrapped(url)
+        keys, pages = wrapped(url), rotated()
         assert left(url, *keys) == 151
         store.rekey(new)
         assert left(url, *keys) == 0
         assert sealed() == rows
+        assert len(rotated() - pages) == len(pages)
         assert shown(store, "chat") == before
         with pytest.raises(WrongKey):
             open_store(key=old)

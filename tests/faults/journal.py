@@ -24,6 +24,7 @@ def read_notes(journal, until=None):
 def check(store, notes, now, files, seal=None):
     """`seal` is what an earlier check returned, since when the log may only have grown."""
     gone = _check_erasures(store, notes, files)
+    _check_redactions(store, notes, files)
     for conversation, ref, digest, deadline in notes["value"]:
         if conversation not in gone:
             expired = deadline is not None and deadline <= now.timestamp()
@@ -54,12 +55,29 @@ def _check_erasures(store, notes, files):
             assert len(entries) == size, f"half of {conversation} was erased"
         else:
             gone.add(conversation)
-            keys.append(bytes.fromhex(key))
+            keys.append(key)
+    _require_gone(keys, files)
+    return gone
+
+
+def _check_redactions(store, notes, files):
+    keys = []
+    for conversation, key, ids, secret in notes["redacting"]:
+        entries = store.conversations.fetch(conversation, ids)
+        states = {(entry.redacted, secret in entry.value) for entry in entries}
+        if states == {(True, False)}:
+            keys.append(key)
+        else:
+            assert [conversation] not in notes["redacted"], f"{conversation} has its secret back"
+            assert states == {(False, True)}, f"half of the redaction in {conversation} is there"
+    _require_gone(keys, files)
+
+
+def _require_gone(keys, files):
     for file in files if keys else ():
         with suppress(FileNotFoundError):
             data = file.read_bytes()
-            assert not any(key in data for key in keys), f"an erased key is in {file}"
-    return gone
+            assert not any(bytes.fromhex(key) in data for key in keys), f"an old key is in {file}"
 
 
 def _check_streams(store, notes):

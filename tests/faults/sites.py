@@ -12,7 +12,7 @@ from ebbstore import Conflict, NotFound, Store, WrongKey
 from tests.faults import journal
 from tests.faults.places import Place
 from tests.faults.runs import Runs
-from tests.faults.victims import SHARED, Victim, note
+from tests.faults.victims import SHARED, Victim, note, sealed_pages, wrapped_salt
 from tests.support import START, Clock, drain, is_postgres, sql
 
 
@@ -35,7 +35,8 @@ class Site:
         self.clock.advance(minutes=40)
         seed, survivors = self.rng.random(), []
         shared = self.rng.random() < 0.5 and kind != "rekey"  # which shuts out other users
-        known = len(journal.read_notes(self.journal)["key"])
+        notes = journal.read_notes(self.journal)
+        known, rotations = len(notes["key"]), len(notes["rotating"])
         target = kind == "copy" and Place(self.rng.choice(self.servers), self.rng.random() < 0.5)
 
         def work(status):
@@ -51,6 +52,7 @@ class Site:
             facts = killer.kill(work, self.place.url, survive)
             if kind == "rekey":
                 self._find_key(journal.read_notes(self.journal)["key"][known:])
+                self._check_rotation(journal.read_notes(self.journal)["rotating"][rotations:][-1:])
             for survivor in survivors:
                 survivor.messages.append("survivor", "user", name)
             with self.open() as store:
@@ -70,6 +72,14 @@ class Site:
             with suppress(WrongKey), self.open(key=key):
                 working.append(key)
         (self.key,) = working
+
+    def _check_rotation(self, last):
+        """If the last rekey took effect, ticks finish it: no page is still sealed as it was."""
+        with self.open() as store:
+            drain(store)
+        for salt, nonces in last:
+            if salt != wrapped_salt(self.place.url):
+                assert not {*nonces} & {*sealed_pages(self.place.url)}, "a key was not rotated"
 
     def _check(self, store):
         notes = journal.read_notes(self.journal)

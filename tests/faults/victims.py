@@ -11,6 +11,7 @@ from hashlib import sha256
 from itertools import count
 
 from ebbstore import Attachment, Worker
+from tests.erasure.keys import key_of
 from tests.faults import runs
 from tests.support import drain, sql
 
@@ -22,6 +23,15 @@ def note(journal, *fact):
     # A kill can cut a write short, so each note starts its own line.
     with open(journal, "ab", buffering=0) as file:
         file.write(b"\n" + json.dumps(fact).encode())
+
+
+def wrapped_salt(url):
+    return sql(url, "SELECT wrapped FROM secrets WHERE token = 0")[0][0].hex()
+
+
+def sealed_pages(url):
+    """Their nonces. An erasure's page is filed below zero, and has no key to rotate."""
+    return [nonce.hex() for (nonce,) in sql(url, "SELECT nonce FROM pages WHERE token > 0")]
 
 
 class Victim:
@@ -138,12 +148,28 @@ class Victim:
             for value in (SHARED, secret.encode() + self._value(), os.urandom(100_000)):
                 self._output(conversation, value)
             self._output("neighbour", SHARED)
-            token = self.store.conversations.get(conversation).token
-            ((key,),) = sql(self._url, "SELECT wrapped FROM secrets WHERE token = ?", token)
-            self.note("erasing", conversation, key.hex(), 4)
+            self.note("erasing", conversation, self._key(conversation), 4)
             with self.operation():
                 self.store.conversations.erase(conversation)
             self.note("erased", conversation)
+
+    def _key(self, conversation):
+        return key_of(self.store, self._url, conversation).hex()
+
+    def redaction(self):
+        self._maybe_write_beside()
+        while True:
+            conversation, secret = next(self._names), os.urandom(16).hex()
+            self._output(conversation, SHARED)
+            self._stream(conversation, os.urandom(12))
+            ids = [
+                self.store.messages.append(conversation, "user", value).id
+                for value in (secret, secret + self._value().hex()[:200_000])
+            ]
+            self.note("redacting", conversation, self._key(conversation), ids, secret)
+            with self.operation():
+                self.store.conversations.redact(conversation, *ids)
+            self.note("redacted", conversation)
 
     def rebuild(self):
         while True:
@@ -165,6 +191,7 @@ class Victim:
         while True:
             self._write()
             key = self._random.choice([None, *(self._random.randbytes(32) for _ in range(2))])
+            self.note("rotating", wrapped_salt(self._url), sealed_pages(self._url))
             self.note("key", key and key.hex(), False)
             with self.operation():
                 self.store.rekey(key)

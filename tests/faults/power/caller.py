@@ -15,6 +15,7 @@ class Caller:
         self.root, self.clock, self.random = Path(root), Clock(), Random(0)
         self.stores = {}  # what each must hold, by its file's name
         self.gone = set()  # bytes that no file may hold any more
+        self.stale = set()  # the nonces of pages that must not outlast a rekey
 
     def text(self, size):
         return self.random.randbytes(size // 2).hex()
@@ -35,6 +36,7 @@ class Caller:
             "seal": self.store.audit.verify().seal,
             "contents": contents(self.store),
             "adopted": adopted,
+            "stale": sorted(self.stale),
         }
         self.mark(call)
 

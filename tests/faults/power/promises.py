@@ -4,7 +4,7 @@ from datetime import datetime
 
 from ebbstore import Attachment, Store, WrongKey
 from tests.faults.power.contents import contents
-from tests.support import Clock, drain
+from tests.support import Clock, drain, sql
 
 
 def check(root, files, acknowledged, under_way, read_first):
@@ -27,10 +27,15 @@ def check(root, files, acknowledged, under_way, read_first):
 def _check_store(path, before, after, clock, read_first=False):
     options = {"values": after["values"], "clock": clock, "scheduler": False}
     if read_first:
-        with _open(path, before, after, read_only=True, **options) as store:
+        with _open(path, before, after, read_only=True, **options)[1] as store:
             _check_contents(store, before, after)
-    with _open(path, before, after, **options) as store:
+    key, store = _open(path, before, after, **options)
+    with store:
         _check_contents(store, before, after)
+        if after["stale"] and key == after["key"]:
+            drain(store)
+            nonces = {nonce for (nonce,) in sql(path, "SELECT hex(nonce) FROM pages")}
+            assert nonces.isdisjoint(after["stale"]), "a key was not rotated"
         if not before["adopted"]:  # the call did not return, so its operator makes it again
             store.adopt()
         _check_goes_on(store, clock)
@@ -45,7 +50,7 @@ def _open(path, before, after, **options):
         except WrongKey:
             continue
     assert [key for key, _ in stores] in ([before["key"]], [after["key"]]), "the key changed"
-    return stores[0][1]
+    return stores[0]
 
 
 def _check_contents(store, before, after):

@@ -24,6 +24,7 @@ NARROW = {
     "creation_in_an_empty_file": (5, [names_and_times]),
     "creation_after_a_deletion": (5, [names_and_times, wal_stays]),
     "bucket": (9, [zeros_for_data]),
+    "rotation": (8, [all_dropped]),
     "migration": (4, [all_dropped]),
 }
 NO_SYNC_AT_COMMIT = """

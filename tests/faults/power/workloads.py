@@ -5,9 +5,10 @@ import os
 import shutil
 import signal
 import traceback
+from functools import partial
 from itertools import count
 
-from ebbstore import Attachment
+from ebbstore import Attachment, NewEntry
 from tests.harness.faults import FOR_GOOD, set_limit
 from tests.harness.internals import sync_path
 from tests.support import drain
@@ -94,6 +95,29 @@ def erasure(caller):
     store = _filled(caller)
     caller.destroy("erase", lambda: store.conversations.erase("secret"))
     caller.destroy("erase_owner", lambda: store.conversations.erase_owner("eve"))
+    caller.close()
+
+
+def redaction(caller):
+    store = _begin(caller, bucket="bucket")
+    with store.streams.start("chat") as writer:
+        writer.append("It stays, with its chunks.")
+    caller.acknowledge("stream")
+    for size in 10, SIDECAR, OBJECT:
+        id = store.outputs.record("chat", caller.text(size), tool="read").id
+        caller.acknowledge("record")
+        caller.destroy("redact", partial(store.conversations.redact, "chat", id))
+    caller.close()
+
+
+def rotation(caller):
+    """A rekey of several commits. After a cut, ticks must leave none of its old pages."""
+    store = caller.open()
+    for name in "abc":
+        store.conversations.append(name, [NewEntry("hi", role="user")] * 256)
+    caller.acknowledge(START)
+    caller.key, caller.stale = KEYS[0], caller.query("SELECT hex(nonce) FROM pages")
+    caller.destroy("rekey", lambda: store.rekey(caller.key))
     caller.close()
 
 
