@@ -18,9 +18,9 @@ from ebbstore.application.reading import following, history_cache
 from ebbstore.application.reading.reader import Load
 from ebbstore.application.reading.searching import Search
 from ebbstore.application.retention.redacting import Plan
+from ebbstore.application.runs import appending
 from ebbstore.application.runtime import Feed
 from ebbstore.application.values.search import sought
-from ebbstore.application.writing import appending
 from ebbstore.application.writing.batches import require_no_batch, unit
 from ebbstore.domain import checks, generations
 from ebbstore.domain import conversation as aggregate

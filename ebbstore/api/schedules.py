@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ebbstore.api.bridge import Blocking, Section, blocking
-from ebbstore.application.queue import scheduling
+from ebbstore.application.runs import scheduling
 from ebbstore.application.writing import drafts
 from ebbstore.application.writing.batches import require_no_batch
 from ebbstore.domain import checks

@@ -17,7 +17,21 @@ SIGNATURE = b"<!doctype html><!-- ebbstore report -->"
 _ENTRIES = 200
 _CONVERSATIONS = 20
 _SUBMISSIONS = 10
-_WORDING = "block", "counted", "cut", "due", "excerpt", "line", "minute", "second", "size", "span"
+_WORDING = (
+    "block",
+    "counted",
+    "cut",
+    "due",
+    "excerpt",
+    "line",
+    "minute",
+    "second",
+    "size",
+    "span",
+    "held",
+    "limits",
+    "used",
+)
 
 
 class Sections:

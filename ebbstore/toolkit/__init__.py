@@ -1,6 +1,6 @@
 """For those who write an adapter or an importer: a history, a turn, and the store's checks."""
 
-from ebbstore.application.writing.appending import RunEntry
+from ebbstore.application.runs.appending import RunEntry
 from ebbstore.domain.checks import MAX_META, MAX_NAME, MAX_TITLE, wrong_type
 from ebbstore.domain.checks import count as check_count
 from ebbstore.domain.checks import duration as check_duration

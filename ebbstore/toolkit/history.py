@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from ebbstore.api.attempt import AsyncAttempt
-from ebbstore.application.writing.appending import Append, Change, current_author
+from ebbstore.application.runs.appending import Append, Change, current_author
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.errors import Conflict, Erased, NotFound, Stale
 from ebbstore.domain.generations import thread_of

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from ebbstore.api.attempt import AsyncAttempt
 from ebbstore.api.store import AsyncStore
 from ebbstore.application.runs import execution
+from ebbstore.application.runs.appending import Append, Change, RunEntry, entry_of
 from ebbstore.application.runs.steps import persisting
-from ebbstore.application.writing.appending import Append, Change, RunEntry, entry_of
 from ebbstore.domain import checks, runs
 from ebbstore.domain.errors import EbbstoreError, InvalidInput
 from ebbstore.domain.generations import thread_of

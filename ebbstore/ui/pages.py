@@ -1,4 +1,4 @@
-"""What each page reads. None does more for a longer history."""
+"""What each page reads. None but a search for a text does more for a longer history."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -8,7 +8,15 @@ from typing import Any, TypeAlias
 
 from starlette.requests import Request
 
-from ebbstore import Conversation, EbbstoreError, InvalidInput, LimitExceeded, Store, Submission
+from ebbstore import (
+    Conversation,
+    EbbstoreError,
+    Hit,
+    InvalidInput,
+    LimitExceeded,
+    Store,
+    Submission,
+)
 from ebbstore.report import attempts, backlog, figures, history, lookups, page
 from ebbstore.ui import query, values
 
@@ -17,6 +25,7 @@ Parts: TypeAlias = dict[str, Any]
 ROWS = 50
 MEASURED_EVENTS = 2000
 SEARCHED = 2000  # conversations, for one page
+USAGE_PERIOD = timedelta(days=30)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -27,6 +36,9 @@ def overview(store: Store, request: Request, now: datetime) -> Parts:
     measure = partial(figures.measure, store, start, end, now, lambda stage, done, total: None)
     listed = sections.read("conversations", partial(page.recent, store, 10))
     parts = page.summary(store, now, sections, measure, 3)
+    parts["usage"] = sections.read("usage", partial(store.usage, since=now - USAGE_PERIOD))
+    parts["limits"] = sections.read("limits", store.queues.list)
+    parts["schedules"] = sections.read("schedules", store.schedules.list)
     return parts | {"listed": listed, "unreadable": sections.unreadable}
 
 
@@ -45,11 +57,19 @@ def conversations(store: Store, request: Request, now: datetime) -> Parts:
     return {
         "owner": owner,
         "wanted": wanted,
+        "hits": _said(store, wanted, owner) if "said" in request.query_params else None,
+        "usage": store.usage(owner=owner, since=now - USAGE_PERIOD) if owner else None,
         "lines": [backlog.line(store, backlog.view_of(store, run), run, now) for run in runs],
         "listed": [history.listed(store, one) for one in once.values()],
         "older": older,
         "is_first": not after,
     }
+
+
+def _said(store: Store, wanted: str | None, owner: str | None) -> list[Hit]:
+    """Only on request, since it reads every conversation."""
+    text = (wanted or "").strip()
+    return store.conversations.search(text, owner=owner, limit=ROWS) if text else []
 
 
 def _mentions(one: Conversation, wanted: str) -> bool:

@@ -35,13 +35,13 @@ from ebbstore.domain.submission_events import (
 )
 from ebbstore.infrastructure.blobs import table as blobs
 from ebbstore.infrastructure.chunks import segments
+from ebbstore.infrastructure.commit import rotation
 from ebbstore.infrastructure.commit.fetching import take_all
 from ebbstore.infrastructure.commit.known import MOST, Known
 from ebbstore.infrastructure.commit.needs import NOTHING, Needs, together
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.database.interface import Connection, Database, Write
 from ebbstore.infrastructure.database.watcher import WORK
-from ebbstore.infrastructure.eventlog import rotation
 from ebbstore.infrastructure.eventlog.head import Head, ask_end
 from ebbstore.infrastructure.eventlog.recorder import EbbApplication
 from ebbstore.infrastructure.telemetry import meters

@@ -38,7 +38,7 @@ def rewrite(store, events):
         for position, (token, event) in events.items():
             cipher = _cipher(sql, token)
             pages.insert(sql, pages.pack(cipher, token, {position: event}))
-            links.append((token, digest(cipher, position, event), None))
+            links.append((token, digest(cipher.salt, position, event), None))
         chain.End(None).extend(sql, links)
 
     forge(store, replace)

@@ -53,7 +53,7 @@ def test_the_manual_lists_every_view_with_its_columns(store, url):
     with closing(sqlite3.connect(url)) as connection:
         tables = "SELECT name FROM sqlite_master WHERE type = 'table'"
         facts = {"settings", "events", "blobs", "parts", "segments", "usage", "scrubs"}
-        facts |= {"pages", "secrets", "freed"}
+        facts |= {"pages", "secrets", "freed", "salts"}
         views = {
             table: [row[1] for row in connection.execute(f"PRAGMA table_xinfo({table})")]
             for table in {name for (name,) in connection.execute(tables)} - facts

@@ -7,10 +7,11 @@ from ebbstore.application.retention import rotating
 from ebbstore.application.retention.erasure import Erasure
 from ebbstore.application.values.old_objects import OldObjects
 from ebbstore.domain.errors import StorageError, StoreCorrupt
+from ebbstore.infrastructure.commit import rotation
 from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.database import keyring
 from ebbstore.infrastructure.database.interface import Connection
-from ebbstore.infrastructure.eventlog import log, purges, rotation
+from ebbstore.infrastructure.eventlog import log, purges
 
 
 def rekey(

@@ -3,9 +3,10 @@
 from ebbstore.application.progress import Progress
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.infrastructure import logger
+from ebbstore.infrastructure.commit import rotation
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.transactions import Transactions
-from ebbstore.infrastructure.eventlog import log, rotation
+from ebbstore.infrastructure.eventlog import log
 from ebbstore.projections import conversation_pages
 
 _EVENTS = 256  # small conversations share a commit, up to about this many

@@ -7,10 +7,11 @@ from datetime import datetime
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from ebbstore.application.queue import scheduling, submissions
+from ebbstore.application.queue import submissions
 from ebbstore.application.retention import pending_erasures
 from ebbstore.application.retention.erasure import Erasure
 from ebbstore.application.retention.merging import Merging
+from ebbstore.application.runs import scheduling
 from ebbstore.application.streams import keeping, lifecycle
 from ebbstore.application.values import deadlines, sweeping
 from ebbstore.application.values.old_objects import OldObjects
