@@ -15,6 +15,7 @@ OWNERS = {
     "events": "infrastructure/eventlog",
     "pages": "infrastructure/eventlog",
     "secrets": ("infrastructure/database", "infrastructure/eventlog"),
+    "salts": ("infrastructure/database",),
     "freed": "infrastructure/eventlog",
     "scrubs": "infrastructure/eventlog",
     "blobs": SIDECARS,

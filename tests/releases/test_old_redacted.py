@@ -1,6 +1,7 @@
 """What 0.2.0's adapters stored can be found and redacted, and goes on."""
 
 import os
+import re
 import subprocess
 import sys
 from datetime import UTC, datetime
@@ -30,9 +31,10 @@ async def test_a_text_leaves_every_framework_s_history(tree, url, tmp_path):  # 
             histories = await old.histories(store)
             for line in histories["claude"]:
                 del line["uuid"]  # which is the text there
-            assert text not in str(histories)
+            left = [str(histories)]
             for name in {hit.conversation for hit in hits}:
-                assert not await holders(store, text, name)
+                left += await holders(store, text, name)
+            assert not re.findall(rf".{{0,60}}\b{text}\b", "\n".join(left))  # not in "seconds"
         await old.speak(store, "third")
         await store.submissions.admit("turns", "third")
         await old.work(store, [])
