@@ -276,6 +276,8 @@ def _print(name: str | None, receipt: Receipt, json: bool) -> None:
         if receipt.shared
         else "",
     )
+    if receipt.calls_kept:
+        say(f"  Its owner's usage keeps {counted(receipt.calls_kept, 'call')}, until --owner.")
     for fork in receipt.forks:
         say(("  A fork still holds a copy: ", "yellow"), fork)
     for reason in receipt.pending:
