@@ -211,7 +211,8 @@ def _changed(sql: Sql, position: int, event: events.SubmissionEvent) -> None:
         _review_line(sql, event.token)
     if state is State.RUNNING:
         sql.pending(_SHARES)[event.token, event.entry] = event.token, event.entry, position
-    elif state in (State.FAILED, State.ABORTED):  # it may have been runnable
+    elif "outcome" in changes and (state is not State.COMPLETED or event.originator_version == 2):
+        # It may have been runnable. A fork's copy is completed with no claim before.
         touched = event.token, event.entry
         sql.pending(_SHARES).setdefault(touched, (*touched, 0))
 

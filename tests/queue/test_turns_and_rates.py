@@ -1,10 +1,10 @@
-"""Turns across several queues, and a rate that changes."""
+"""Turns across several queues and after a fork, and a rate that changes."""
 
 from datetime import timedelta
 
 import pytest
 
-from ebbstore import Worker
+from ebbstore import Attachment, Worker
 
 MINUTE = timedelta(minutes=1)
 
@@ -41,6 +41,13 @@ def test_a_turn_in_another_queue_counts_only_for_a_claim_that_names_it(store):
         for owner in "ann", "bob":
             send(store, f"{owner} {first}", f"{owner} {first}")
         assert work(store, queues=queues)[0] == f"{first} {first}"
+
+
+def test_a_fork_s_copy_of_a_turn_takes_no_owner_s_turn(store):
+    send(store, "ann", "chat", attachments=[Attachment(b"png")])
+    work(store)
+    store.conversations.fork("chat", "copy")
+    assert store.audit.verify().problems == ()
 
 
 def test_a_shorter_period_holds_from_when_it_is_set(store, clock):
