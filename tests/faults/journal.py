@@ -6,7 +6,7 @@ from contextlib import suppress
 from hashlib import sha256
 
 from ebbstore import ValueExpired
-from tests.faults import runs
+from tests.faults import runs, tenants
 from tests.faults.victims import BATCH_SIZE
 
 
@@ -36,6 +36,7 @@ def check(store, notes, now, files, seal=None):
     _check_streams(store, notes)
     _check_queue(store, notes)
     runs.check(store, notes)
+    tenants.check(store)
     verified = store.audit.verify(seal)
     assert verified.problems == (), verified.problems
     return verified.seal

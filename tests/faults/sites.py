@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from ebbstore import Conflict, NotFound, Store, WrongKey
-from tests.faults import journal
+from tests.faults import journal, tenants
 from tests.faults.places import Place
 from tests.faults.runs import Runs
 from tests.faults.victims import SHARED, Victim, note
@@ -108,6 +108,7 @@ class Site:
             while attempt := store.submissions.claim("last"):
                 attempt.complete()
             Runs(store, self.clock, partial(note, self.journal)).finish(notes)
+            tenants.finish(store)
             drain(store)
             self._check(store)
             assert all(

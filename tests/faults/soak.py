@@ -23,7 +23,7 @@ from tests.servers import Postgres
 
 KINDS = [
     *("writer", "worker", "steps", "waits", "tick", "erasure", "rebuild", "merge", "rekey"),
-    *("copy", "migrate"),
+    *("copy", "migrate", "tenants"),
 ]
 DATABASES = ["sqlite", "postgres"]
 # Each check reads the whole store, so a store that grew for ever would slow the kills down.

@@ -11,7 +11,7 @@ from hashlib import sha256
 from itertools import count
 
 from ebbstore import Attachment, Worker
-from tests.faults import runs
+from tests.faults import runs, tenants
 from tests.support import drain, sql
 
 BATCH_SIZE = 4
@@ -123,6 +123,9 @@ class Victim:
             return self.operation() if name == target else nullcontext()
 
         runs.Runs(self.store, self._clock, self.note, around).work(self._names, self._random)
+
+    def tenants(self):
+        tenants.work(self.store, self._clock, self.note, self.operation, self._names, self._random)
 
     def tick(self):
         while True:
