@@ -6,7 +6,7 @@ from hashlib import sha256
 
 import pytest
 
-from ebbstore import StreamBroken, StreamExpired, ValueExpired, Wait
+from ebbstore import Queue, StreamBroken, StreamExpired, ValueExpired, Wait
 from ebbstore.domain.conversation import Conversation
 from ebbstore.domain.submission import lane
 from tests.harness import inside
@@ -22,6 +22,8 @@ def compare(store, model):
         for ref, share in zip(refs, entry.shares, strict=True):
             _value(store, model, ref, share)
     _queue(store, model)
+    _limits(store, model)
+    _schedules(store, model)
     _totals(store, model)
 
 
@@ -109,8 +111,9 @@ def _submission(store, model, entry):
     found = store.submissions.get(entry.id)
     assert (found.state, found.attempts) == (entry.state, entry.attempts)
     assert (found.joined_to, found.lease_until) == (entry.host, entry.lease_until)
-    for name in ("queue", "parent", "retry_of"):
+    for name in ("queue", "parent", "retry_of", "priority"):
         assert getattr(found, name) == getattr(entry, name), name
+    assert entry.copied or found.max_attempts == entry.max_attempts + entry.spared
     assert found.waits == ((Wait(*entry.wait),) if entry.wait else ())
     assert found.not_before == (None if entry.wait else entry.not_before)
     assert bool(found.traceback) == bool(entry.traceback)
@@ -156,6 +159,23 @@ def _queue(store, model):
         (partial(store.submissions.list, state="waiting"), model.where(state="waiting")),
     ):
         assert [s.id for s in listing()] == [s.id for s in expected], listing
+
+
+def _limits(store, model):
+    settings = [model.settings(name) for name in sorted(model.queues)]
+    assert store.queues.list() == [each for each in settings if each != Queue(each.name)]
+    for queue in store.stats().queues if settings else ():
+        runnable = [each for each in model.runnable() if each.queue == queue.name]
+        certain = {model.held_by(each) for each in runnable if not each.not_before} - {None}
+        # One whose time has come is no owner's work until a claim or a tick has recorded that.
+        assert queue.held_by in (certain or {None, *map(model.held_by, runnable)})
+
+
+def _schedules(store, model):
+    assert [(s.name, s.conversation, s.message, s.due, s.last) for s in store.schedules.list()] == [
+        (name, plan.conversation, plan.message, plan.due, plan.last)
+        for name, plan in sorted(model.schedules.items())
+    ]
 
 
 def _totals(store, model):

@@ -92,7 +92,7 @@ class ConversationWalk(RunWalk):
         order, since = self.pick(["started", "recent"]), self.pick([None, None, model.now])
         expected = model.owned_by(owner) if owner else list(model.conversations)
         if since:
-            expected = [n for n in expected if not (model.unsettled(n) or model.is_streaming(n))]
+            expected = [n for n in expected if not (model.unsettled(n) or model.is_live(n))]
         if since or order == "recent":
             expected.sort(key=lambda name: model.conversations[name].active_at)
         found, wanted = [None], {"owner": owner, "order": order, "idle_since": since}
@@ -189,6 +189,7 @@ class ConversationWalk(RunWalk):
         self.store.copy(self.url, values=self.values)
         self.store.close()
         self._start()
+        self.model.rebuild()
         self.model.move(into_bucket=not was_in_bucket)
         if self.model.sidecars():
             self.upkeep.add("moving out of a bucket" if was_in_bucket else "moving into a bucket")

@@ -18,6 +18,7 @@ class ConversationModel(RunModel):
         vars(chat).update(changes)
         if chat.owner != before:
             self._hand_down(name, before)
+            self.note_owners()
 
     def _hand_down(self, source, before):
         owner = self.conversations[source].owner
@@ -64,6 +65,7 @@ class ConversationModel(RunModel):
             if self.conversations[name].forked_from & set(names):
                 self.seen.add("a fork goes with its owner")
             self.erase(name)
+            self.forget_turns(owner)
         return [self.forks_of(name) for name in names]
 
     # Retention
@@ -84,6 +86,9 @@ class ConversationModel(RunModel):
     def is_streaming(self, name):
         return bool(self.where(conversation=name, state="streaming"))
 
+    def is_live(self, name):
+        return self.is_streaming(name)
+
     def _is_awaited(self, name):
         parents = {self.latest(e.parent) for e in self.where(conversation=name) if e.parent}
         return any(id in self.entries and self.is_unsettled(id) for id in parents)
@@ -91,10 +96,9 @@ class ConversationModel(RunModel):
     def tick(self):
         expired = super().tick()
         for name in [name for name, due in self.deadlines().items() if due <= self.now]:
-            if self.is_streaming(name) or self._is_awaited(name):
-                self.seen.add(
-                    f"a {'stream' if self.is_streaming(name) else 'parent'} spares a chat"
-                )
+            if self.is_live(name) or self._is_awaited(name):
+                live = "stream" if self.is_streaming(name) else "schedule"
+                self.seen.add(f"a {live if self.is_live(name) else 'parent'} spares a chat")
                 self.conversations[name].postpone(self.now)
             else:
                 self.seen.add("an idle chat is erased")

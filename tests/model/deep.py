@@ -138,3 +138,12 @@ SPOOL_RULES = {
     *(f"reconciling makes one ready {how} a bucket" for how in ("with", "without")),
     *("joining stops at an unready one", "a subscriber comes after an erasure"),
 }
+TENANT_RULES = {
+    *(f"{limit} holds one back" for limit in ("paused", "concurrency", "rate", "per_owner")),
+    *(f"an owner's turn comes before older work in {q} queue" for q in ("its", "another")),
+    *("a priority goes first", "urgent work hurries its line", "a child inherits a priority"),
+    *("a limit moves a deadline", "a rate's period gets shorter", "a last attempt is not spent"),
+    *("a time gives a run", "many times give one run", "a time is skipped"),
+    *("a late run survives a new setting", "a schedule spares a chat", "a schedule is erased"),
+    "a rebuild forgets a claim",
+}

@@ -3,11 +3,11 @@
 from itertools import takewhile
 
 from ebbstore import LeaseLost, NotFound
-from tests.model.model import Model
 from tests.model.records import GRACE, SETTLED, Claim, Refused
+from tests.model.turns import TurnModel
 
 
-class QueueModel(Model):
+class QueueModel(TurnModel):
     def admit(self, id, conversation, values, *, not_before=None, **fields):
         delay = not_before if not_before and not_before > self.now else None
         fields |= {"state": "queued", "not_before": delay, "place": (delay or self.now, not delay)}
@@ -60,11 +60,14 @@ class QueueModel(Model):
     def owns(self, attempt):
         return self.where(id=attempt.id, state="running", claims=attempt.number)
 
-    def claim(self, lease, queues):
+    def claim(self, lease, queues, claimed):
         self._ring()
-        while runnable := [each for each in self.runnable() if each.queue in queues]:
-            submission = runnable[0]
+        while submission := self.next_of(self.runnable(), queues, claimed):
+            if submission.deadline and (held := self.time_held(submission)):
+                self.seen.add("a limit moves a deadline")
+                submission.deadline += held
             if not self._give_up(submission):
+                self.note_start(submission)
                 submission.state, submission.lease = "running", lease
                 left, submission.time_left = submission.time_left, None
                 submission.attempts += not left
@@ -110,8 +113,14 @@ class QueueModel(Model):
             self.end_stream(attempt.stream, state)
         return submission
 
-    def requeue(self, attempt, delay=None):
-        self._requeue(self.owned(attempt), delay)
+    def requeue(self, attempt, delay=None, spend=True):
+        submission = self.owned(attempt)
+        submission.spared += not spend
+        self._requeue(submission, delay)
+        if not spend and submission.state in SETTLED:
+            submission.spared -= 1
+        elif not spend and submission.attempts >= submission.max_attempts:
+            self.seen.add("a last attempt is not spent")
 
     def _interrupt(self, submission):
         for stream in self.where(id=submission.stream, state="streaming"):
@@ -121,6 +130,7 @@ class QueueModel(Model):
         self._interrupt(submission)
         submission.state, submission.lease_until = "queued", None
         submission.not_before = self.now + delay if delay else None
+        submission.runnable_at = submission.not_before or self.now
         self._give_up(submission)
 
     def reconcile(self):
@@ -154,7 +164,8 @@ class QueueModel(Model):
     def _give_up(self, submission):
         start = max(self.now, submission.not_before or self.now)
         late = submission.deadline and submission.deadline <= start
-        spent = submission.attempts >= submission.max_attempts and not submission.time_left
+        counted = submission.attempts - submission.spared
+        spent = counted >= submission.max_attempts and not submission.time_left
         if submission.abort_at or late or spent:
             self._settle(submission, "aborted" if submission.abort_at else "failed")
         return submission.state in SETTLED

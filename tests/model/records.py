@@ -65,6 +65,9 @@ class Entry:
     # A submission's:
     attempts: int = 0
     max_attempts: int = 0
+    spared: int = 0  # attempts that do not count
+    priority: int = 0
+    runnable_at: datetime | None = None  # after a requeue
     timeout: timedelta | None = None
     deadline: datetime | None = None
     lease: timedelta | None = None

@@ -184,6 +184,9 @@ class RunModel(QueueModel):
             self._get(children[name])
             self.seen.add("a spawn replays")
         else:
+            if parent.priority and "priority" not in options:
+                self.seen.add("a child inherits a priority")
+            options = {"priority": parent.priority, **options}
             children[name] = self.admit(id, conversation, values, parent=parent.id, **options)
             if parent.abort_at:
                 self.abort(children[name])
@@ -259,7 +262,7 @@ class RunModel(QueueModel):
         if any(self.is_expired(share) for entry in (old, *outputs) for share in entry.shares):
             raise Refused(ValueExpired)
         name, values = old.conversation, [share.value for share in old.shares]
-        same = {key: vars(old)[key] for key in ("max_attempts", "timeout", "queue")}
+        same = {key: vars(old)[key] for key in ("max_attempts", "timeout", "queue", "priority")}
         id = self.admit(new_id(name), name, values, retry_of=old.id, parent=parent, **same)
         self.entries[id].retention = old.retention
         old.hide()

@@ -32,7 +32,7 @@ class Subscriber:
         self._subscription = store.subscribe(after=self._position)
 
     def catch_up(self, end):
-        """Returns the conversations that had events, with "" for any that was erased."""
+        """Returns the conversations that had events, with "" for an erasure or a queue."""
         names = set()
         while self._position < end:
             event, tracking = next(self._subscription)
@@ -47,7 +47,7 @@ class Subscriber:
     def compare(self, model):
         entries, chats = {}, {}
         for event in self.heard.values():
-            if not isinstance(event, events.ConversationErased):
+            if not isinstance(event, events.ConversationErased | events.QueueSet):
                 _apply(event, entries, chats.setdefault(event.conversation, [None, None, set()]))
         assert chats == {n: [c.owner, c.title, c.holds] for n, c in model.conversations.items()}
         assert len(entries) == len(model.entries)

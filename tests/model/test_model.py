@@ -27,10 +27,12 @@ from tests.model.deep import (
     RUN_STATES,
     SPOOL_RULES,
     SPOOL_STATES,
+    TENANT_RULES,
     UPKEEP,
 )
 from tests.model.outage_walk import OutageWalk
 from tests.model.run_walk import RunWalk
+from tests.model.tenant_walk import TenantWalk
 from tests.model.walk import Walk
 
 LONG_RUN = int(os.environ.get("EBBSTORE_MODEL_EXAMPLES", "0"))
@@ -40,7 +42,7 @@ def mix_of(families):
     return [family for family, steps in families.items() for _ in range(sum(steps.values()))]
 
 
-MIX = mix_of(OutageWalk.FAMILIES)
+MIX = mix_of(TenantWalk.FAMILIES)
 # Runs get far only if they have most of the steps.
 MIXES = {
     Walk: mix_of(Walk.FAMILIES),
@@ -48,7 +50,10 @@ MIXES = {
     ConversationWalk: mix_of(ConversationWalk.FAMILIES)
     + ["owning", "talking"] * 40
     + ["editing", "waiting", "reading"] * 15,
-    OutageWalk: MIX + ["spooling"] * 70 + ["waiting", "working", "ending", "reading"] * 10,
+    OutageWalk: mix_of(OutageWalk.FAMILIES)
+    + ["spooling"] * 70
+    + ["waiting", "working", "ending", "reading"] * 10,
+    TenantWalk: MIX + ["sharing"] * 200 + ["scheduling"] * 60 + ["waiting", "forgetting"] * 20,
 }
 
 
@@ -56,7 +61,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self, url, bucket, awaited):
         super().__init__()
         self.random = random.Random(0)
-        self.walk = OutageWalk(url, bucket, self.random.choice, awaited=awaited)
+        self.walk = TenantWalk(url, bucket, self.random.choice, awaited=awaited)
 
     # One rule, because Hypothesis turns rules off at random, and the deep states need them all.
     # It draws a seed for the step's choices, since its own draws mostly favour the first option.
@@ -120,10 +125,11 @@ def missed(wanted, seeds, walk):
     ("kind", "steps", "seeds", "wanted"),
     [
         (Walk, 100, (28, 27, 12, 14, 44), {*DEEP_STATES, *REFUSALS, *UPKEEP}),
-        (RunWalk, 120, (92, 135, 169), {*RUN_STATES, *RUN_RULES}),
-        (ConversationWalk, 100, (133, 81, 203, 110, 13), {*CHAT_STATES, *CHAT_RULES}),
+        (RunWalk, 120, (92, 135, 169, 201, 216), {*RUN_STATES, *RUN_RULES}),
+        (ConversationWalk, 100, (133, 81, 203, 110, 13, 209, 211), {*CHAT_STATES, *CHAT_RULES}),
+        (TenantWalk, 100, (0, 60, 3, 55), TENANT_RULES),
     ],
-    ids=["without runs", "runs", "conversations"],
+    ids=["without runs", "runs", "conversations", "tenants"],
 )
 def test_seeded_walks_agree_with_the_model_and_reach_every_deep_state(kind, steps, seeds, wanted):
     assert (
@@ -154,6 +160,12 @@ def test_a_seeded_walk_of_conversations_moves_between_the_databases(url, new_url
     reached = walk_from(37, url, steps=60, kind=ConversationWalk, new_url=new_url)
     assert {"moving to SQLite", "moving to PostgreSQL"} <= reached
     assert len(reached & {*CHAT_STATES, *CHAT_RULES}) > 5
+
+
+@pytest.mark.postgres_only
+@pytest.mark.parametrize("seed", [0, 60])
+def test_a_seeded_walk_of_tenants_agrees_with_the_model_on_postgresql(url, new_url, seed):
+    assert len(walk_from(seed, url, kind=TenantWalk, new_url=new_url) & TENANT_RULES) > 10
 
 
 @pytest.mark.postgres_only

@@ -193,7 +193,7 @@ class Walk(Walker):
     def claim(self):
         lease, queues = self.pick([MINUTE / 2, 10 * MINUTE]), self._queues()
         attempt = self.store.submissions.claim("worker", lease=lease, queues=queues)
-        claim = self.model.claim(lease, queues)
+        claim = self.model.claim(lease, queues, attempt and attempt.submission.id)
         assert (attempt and attempt.submission.id) == (claim and claim.id)
         if attempt:
             self.claims[attempt] = claim
@@ -266,7 +266,12 @@ class Walk(Walker):
 
     def tick(self):
         before = sql(self.url, "SELECT count(*) FROM pages")
-        assert drain(self.store) == self.model.tick()
+        expired, get = drain(self.store), self.store.submissions.get
+        found = sorted(
+            self.store.schedules.list(), key=lambda s: get(s.last).position if s.last else 0
+        )
+        self.model.fired = {each.name: each.last for each in found}
+        assert expired == self.model.tick()
         if sql(self.url, "SELECT count(*) FROM pages") < before:
             self.upkeep.add("merging with a key" if self.key else "merging")
 

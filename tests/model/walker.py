@@ -16,7 +16,7 @@ from ebbstore import AsyncStore, EbbstoreError, Limits, Retention, Store, WrongK
 from tests.model.awaited import Caller
 from tests.model.compare import compare, compare_snapshots
 from tests.model.records import QUEUED_LIMIT, Refused
-from tests.model.spool import SpoolModel
+from tests.model.schedules import ScheduleModel
 from tests.model.subscriber import Subscriber
 from tests.support import START, drain, sql
 
@@ -48,7 +48,7 @@ class Walker:
         self.folder = Path(tempfile.mkdtemp(prefix="ebb-model-"))
         self.url = url or str(self.folder / "store.db")
         self.values = (self.folder / "bucket").as_uri() if bucket else None
-        self.model = SpoolModel(START)
+        self.model = ScheduleModel(START)
         self.claims = {}  # the model's, by attempt
         self.refusals = Counter()
         self.names = ["a", "b"]
@@ -88,6 +88,7 @@ class Walker:
             self.past.append((name, verified.events, [(s.id, s.state) for s in submissions]))
 
     def check_nothing_remains(self):
+        """Only the erasures do, and the queues' settings."""
         for name, chat in self.model.conversations.items():
             for hold in chat.holds:
                 self.store.conversations.unpin(name, hold)
@@ -97,9 +98,11 @@ class Walker:
             drain(self.store)
         for table in ("blobs", "parts", "segments"):
             assert sql(self.url, f"SELECT count(*) FROM {table}") == [(0,)], table
-        keys = sql(self.url, "SELECT wrapped FROM secrets WHERE token > 0")
+        settings = {e.position for e in self.store.audit.replay() if e.topic == "ebb.queue.set"}
+        secrets = sql(self.url, "SELECT token, wrapped FROM secrets WHERE token > 0")
+        keys = [(wrapped,) for token, wrapped in secrets if token not in settings]
         assert set(keys) <= {(bytes(60),)}
-        assert sql(self.url, "SELECT event_count FROM pages") == [(1,)] * len(keys)  # the erasures
+        assert sql(self.url, "SELECT event_count FROM pages") == [(1,)] * len(secrets)
         objects = self.folder.glob(f"{Path(self.values).name}/*/*") if self.values else ()
         assert {path.name for path in objects} <= {"marker"}
 
@@ -151,6 +154,7 @@ class Walker:
 
     def rebuild(self):
         self.store.audit.rebuild()
+        self.model.rebuild()
 
     def compact(self):
         """With a new key, under which the live attempts and writers go on."""
