@@ -30,8 +30,9 @@ def wrapped_salt(url):
 
 
 def sealed_pages(url):
-    """Their nonces. An erasure's page is filed below zero, and has no key to rotate."""
-    return [nonce.hex() for (nonce,) in sql(url, "SELECT nonce FROM pages WHERE token > 0")]
+    """Their nonces. A queue's settings keep their key, under which nothing more is written."""
+    query = "SELECT nonce FROM pages WHERE token IN (SELECT token FROM conversations)"
+    return [nonce.hex() for (nonce,) in sql(url, query)]
 
 
 class Victim:
