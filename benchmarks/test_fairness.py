@@ -85,7 +85,8 @@ def test_a_message_beside_a_flood(bench, new_url, where, run, asleep):
             await asyncio.sleep(0.02)
 
     async def until_it_starts(number):
-        sent.append(await send(store, f"new {number}", f"newcomer {number}"))
+        async with store.batch():
+            sent.append(await send(store, f"new {number}", f"newcomer {number}"))
         return await started.get()
 
     def check(name, number, id):
@@ -94,21 +95,22 @@ def test_a_message_beside_a_flood(bench, new_url, where, run, asleep):
     async def overtakers():
         """The most claims of the flood between the commit that admits a message and its claim.
 
-        The events of a commit share one time.
+        An update and a claim have their commit's time. An admission has an earlier one.
         """
-        claims = [
-            event
-            async for event in store.audit.replay(after=sent[0].position)
-            if event.topic == "ebb.submission.claimed" and event.conversation.startswith("chat")
-        ]
-        ends = [(await store.audit.history(each.id))[1].position for each in sent]
+        most, count, admitted_at = 0, 0, None
+        async for event in store.audit.replay(after=before):
+            if event.topic == "ebb.conversation.updated":
+                count, admitted_at = 0, event.at
+            elif event.topic == "ebb.submission.claimed" and admitted_at:
+                if event.conversation.startswith("new"):
+                    most, admitted_at = max(most, count), None
+                else:
+                    count += event.at != admitted_at
         assert (await store.stats()).runnable, "the flood ended too soon"
-        return max(
-            sum(each.at < claim.at and claim.position < end for claim in claims)
-            for each, end in zip(sent, ends, strict=True)
-        )
+        return most
 
     store = AsyncStore(url)
+    before = run(store.audit.position())
     run((worker := Worker(store, handle, concurrency=SLOTS)).__aenter__())
     times = bench.race({"ours": lambda n: partial(run, until_it_starts(n))}, 50, check)
     run(worker.__aexit__())

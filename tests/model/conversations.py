@@ -41,6 +41,11 @@ class ConversationModel(RunModel):
     def admit(self, id, conversation, values, **fields):
         is_new = conversation not in self.conversations
         is_first = not self.where(conversation=conversation)
+        parent = self.entries.get(fields.get("parent"))
+        if parent and is_first and not is_new:
+            owners = {self.owner(parent), self.conversations[conversation].owner}
+            if len(owners - {None}) > 1:
+                raise Refused(Conflict)
         first = super().admit(id, conversation, values, **fields)
         if is_first and fields.get("parent"):
             source = self.entries[fields["parent"]].conversation
