@@ -43,8 +43,12 @@ async def fill(url, count, owner_of, clock=None, asleep=False):
         assert (queue.waiting if asleep else queue.runnable) == count
 
 
-@pytest.mark.parametrize("is_flood", [True, False], ids=["a flood", "many owners"])
-def test_a_claim_in_a_crowd(bench, new_url, where, is_flood):
+@pytest.mark.parametrize(
+    ("is_flood", "queues"),
+    [(True, ["default"]), (False, ["default"]), (False, ["default", "bulk"])],
+    ids=["a flood", "many owners", "two queues"],
+)
+def test_a_claim_in_a_crowd(bench, new_url, where, is_flood, queues):
     count = bench.size(100_000 if is_flood else 10_000, 20)
     urls = {name: new_url(name) for name in ("crowded", "empty")}
     asyncio.run(fill(urls["crowded"], count, lambda n: "flood" if is_flood else f"owner {n}"))
@@ -53,7 +57,7 @@ def test_a_claim_in_a_crowd(bench, new_url, where, is_flood):
         """The newcomer keeps the crowd at its size."""
         stores[name].conversations.update(f"new {number}", owner=f"newcomer {number}")
         stores[name].submissions.admit(f"new {number}", "go")
-        return partial(stores[name].submissions.claim, "worker")
+        return partial(stores[name].submissions.claim, "worker", queues=queues)
 
     def check(name, number, attempt):
         is_in_line = name == "crowded" and not is_flood
@@ -68,7 +72,7 @@ def test_a_claim_in_a_crowd(bench, new_url, where, is_flood):
             assert crowded.submissions.claim("worker", lease=timedelta(hours=1))
         times = bench.race({name: partial(claim, name) for name in stores}, 200, check)
     crowd = f"beside {count:,} of an owner at its limit" if is_flood else f"among {count:,} owners"
-    work = f"A claim {crowd}, {where}"
+    work = f"A claim{' on two queues' * (len(queues) > 1)} {crowd}, {where}"
     bench.report(no_slower(work, "an empty store", times["crowded"], times["empty"], 1.5))
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 from ebbstore.domain.errors import EbbstoreError
 from ebbstore.domain.refs import Meta, Ref, Value, ValueInput
@@ -11,6 +11,7 @@ from ebbstore.domain.refs import Meta, Ref, Value, ValueInput
 T = TypeVar("T")
 EntryKind: TypeAlias = Literal["submission", "message", "stream", "output"]
 Purpose: TypeAlias = Literal["step", "signal", "traceback"]
+PURPOSES = get_args(Purpose)
 WaitKind: TypeAlias = Literal["signal", "sleep", "submission"]
 ProblemKind: TypeAlias = Literal[
     "chain", "seal", "view", "missing", "corrupt", "orphan", "stray", "copy"

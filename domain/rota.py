@@ -28,12 +28,13 @@ class Rota:
         self.size = size
         self._tickets: dict[Share, list[int]] = {}
         self._edges: dict[Share, int] = {}  # the first ticket that it does not have
-        self._served: dict[int, int] = {}  # by owner, the position of its last claim
+        self._served: dict[Share, int] = {}  # the position of its last turn
+        self._picked: dict[int, int] = {}  # by owner, a later one that this rota gave
         self._is_cut, self._picks = False, 0
 
     def include(self, share: Share, served: int, tickets: list[int], edge: int) -> None:
         self._tickets[share], self._edges[share] = sorted([*tickets, edge]), edge
-        self._served[share.owner] = max(served, self._served.get(share.owner, 0))
+        self._served[share] = served
 
     def cut(self) -> None:
         """There are more shares than it has."""
@@ -42,7 +43,7 @@ class Rota:
     def add(self, share: Share, ticket: int) -> None:
         """What has become runnable since. Its owner has just been served."""
         if share not in self._tickets:
-            self.include(share, self._served.get(share.owner, LARGEST // 2), [], LARGEST)
+            self.include(share, LARGEST // 2, [], LARGEST)
         if ticket not in self._tickets[share]:
             insort(self._tickets[share], ticket)
 
@@ -58,8 +59,9 @@ class Rota:
 
     def pick(self, is_open: Callable[[Share], bool]) -> int | bool:
         """The next position, or else whether a newer rota might have one."""
+        served, picked = self._served, self._picked
         fronts = [
-            (tickets[0] >> POSITION_BITS, self._served[share.owner], tickets[0], share)
+            (tickets[0] >> POSITION_BITS, picked.get(share.owner, served[share]), tickets[0], share)
             for share, tickets in self._tickets.items()
             if tickets[0] != LARGEST and is_open(share)
         ]
@@ -67,9 +69,10 @@ class Rota:
             return True
         if not fronts:
             return False
-        _, _, ticket, share = min(fronts)
+        owner = min(fronts)[-1].owner
+        ticket, share = min([front[2:] for front in fronts if front[-1].owner == owner])
         if ticket >= self._edges[share]:
             return True
         self._picks += 1
-        self._served[share.owner] = LARGEST // 2 + self._picks
+        picked[owner] = LARGEST // 2 + self._picks
         return self._tickets[share].pop(0) & POSITION

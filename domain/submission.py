@@ -163,6 +163,7 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
         lease: timedelta,
         held: timedelta | None = None,
         counts_until: datetime | None = None,
+        queues: tuple[str, ...] = (),
     ) -> bool:
         """Start or resume an attempt, unless the deadline passed while it was queued.
 
@@ -185,6 +186,7 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
             deadline=deadline,
             stream_id=waited and waited.stream_id,
             counts_until=counts_until,
+            beside=[name for name in queues if name != self.origin.queue] or None,
         )
         return True
 

@@ -75,7 +75,8 @@ class SubmissionDue(SubmissionEvent):
 class SubmissionClaimed(SubmissionEvent):
     """After a wait, `attempt` is as before, and `stream_id` is the last stream from before it.
 
-    `counts_until` is when it stops counting against its queue's rate, if that has one.
+    `counts_until` is when it stops counting against its queue's rate, if that has one. `beside`
+    are the other queues that the claim named, in which its owner has had a turn too.
     """
 
     TOPIC = "ebb.submission.claimed"
@@ -86,6 +87,7 @@ class SubmissionClaimed(SubmissionEvent):
     deadline: datetime
     stream_id: str | None = None
     counts_until: datetime | None = None
+    beside: list[str] | None = None
 
     def changes(self) -> dict[str, Any]:
         return {

@@ -177,6 +177,7 @@ _FIRST_IN_LINE = Update(
     " AND NOT EXISTS (SELECT 1 FROM conversations c WHERE c.token = v.token AND condemned + 0 = 1)",
 )
 _SHARES = Deferred[Row](shares.refresh)
+_TURNS = Deferred[Row](shares.serve)
 
 
 def _review_line(sql: Sql, token: int) -> None:
@@ -211,6 +212,8 @@ def _changed(sql: Sql, position: int, event: events.SubmissionEvent) -> None:
         _review_line(sql, event.token)
     if state is State.RUNNING:
         sql.pending(_SHARES)[event.token, event.entry] = event.token, event.entry, position
+        for name in getattr(event, "beside", None) or ():
+            sql.pending(_TURNS)[event.token, name] = queue_hash(sql, name), position, event.token
     elif "outcome" in changes and (state is not State.COMPLETED or event.originator_version == 2):
         # It may have been runnable. A fork's copy is completed with no claim before.
         touched = event.token, event.entry
@@ -236,7 +239,6 @@ def _condemned(sql: Sql, position: int, event: ConversationCondemned) -> None:
     line = "token = ? AND outcome IS NULL AND state || '' = 'queued'"
     shares.leave(sql, [event.token])
     sql.run(f"UPDATE submissions SET lane = NULL, ticket = NULL WHERE {line}", (event.token,))
-    shares.forget(sql, event.token)
 
 
 @view.on(ConversationErased)

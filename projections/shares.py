@@ -1,7 +1,7 @@
 """Whose turn it is: a row for each owner in each queue, kept up by the queue's view.
 
 `ticket` is the owner's lowest, or null if it has nothing runnable. `served` is the position of its
-last claim, which an erasure does not take back.
+last claim that named this queue, which an erasure does not take back.
 """
 
 from collections.abc import Sequence
@@ -63,6 +63,16 @@ def refresh(sql: Sql, touched: dict[object, Row]) -> None:
         sql.run(_refresh(len(some)), list(chain.from_iterable(some)))
 
 
+def serve(sql: Sql, turns: dict[object, Row]) -> None:
+    """Each is a queue, the position of a claim that named it and took from another, and a token."""
+    sql.many(
+        "INSERT INTO shares (owner, queue, served) SELECT share, ?, ? FROM conversations"
+        " WHERE token = ? ON CONFLICT (owner, queue) DO UPDATE SET served = excluded.served"
+        " WHERE excluded.served > shares.served",
+        turns.values(),
+    )
+
+
 def leave(sql: Sql, tokens: Sequence[int]) -> None:
     """Take these conversations' work out of the shares that it is in."""
     for some in slices(tokens, 256):
@@ -75,10 +85,9 @@ def leave(sql: Sql, tokens: Sequence[int]) -> None:
         )
 
 
-def forget(sql: Sql, token: int) -> None:
-    """What is left of the conversation's owner, who is being erased."""
-    owner = "(SELECT share FROM conversations WHERE token = ?)"
-    sql.run(f"DELETE FROM shares WHERE owner = {owner} AND ticket IS NULL", (token,))
+def forget(sql: Sql, owner: int) -> None:
+    """What is left of an owner who is being erased, and may have no conversation left."""
+    sql.run("DELETE FROM shares WHERE owner = ? AND ticket IS NULL", (owner,))
 
 
 _AT_LIMIT = (
@@ -86,10 +95,10 @@ _AT_LIMIT = (
     f" WHERE q.queue = {NUMBER} AND q.per_owner > 0 AND r.lane = 'running'"
     " AND r.queue + 0 = q.queue GROUP BY r.owner, q.per_owner HAVING count(*) >= q.per_owner"
 )
+_OPEN = f"queue = {NUMBER} AND ticket IS NOT NULL AND owner NOT IN ({_AT_LIMIT})"
+_FIRST = f"FROM shares WHERE {_OPEN} ORDER BY urgency, served, ticket LIMIT ?"
 _FRONTS = (
-    "WITH t AS (SELECT owner, queue, {served} AS served, ticket FROM shares k"
-    f" WHERE queue = {NUMBER} AND ticket IS NOT NULL AND owner NOT IN ({_AT_LIMIT})"
-    " ORDER BY urgency, 3, ticket LIMIT ?)"
+    "WITH t AS (SELECT owner, queue, served, ticket {})"
     " SELECT e.owner, e.served, e.edge, e.ticket AS lowest, d.ticket FROM (SELECT t.*, COALESCE(("
     "SELECT o.ticket FROM submissions o WHERE o.queue = t.queue AND o.owner = t.owner"
     " AND o.ticket IS NOT NULL ORDER BY o.ticket LIMIT 1 OFFSET ? - (SELECT count(*) FROM t)"
@@ -97,17 +106,22 @@ _FRONTS = (
     f"), {LARGEST}) AS edge FROM t LIMIT ?) e LEFT JOIN submissions d"
     " ON d.queue = e.queue AND d.owner = e.owner AND d.ticket < e.edge"
 )
-_SERVED_IN = "(SELECT max(m.served) FROM shares m WHERE m.owner = k.owner AND m.queue IN ({}))"
 
 
 def fronts(queue: int, size: int, spare: int = 0, among: Sequence[int] = ()) -> tuple[str, Params]:
     """The first shares that are under their limit, each with enough tickets for `size` claims.
 
-    An owner's turn in any queue `among` counts. No index has that order, so it reads every share.
+    It also has the owners who are first in another queue `among`, as their oldest may be here.
     """
-    most, among = size + spare, among if len(among) > 1 else ()
-    query = _FRONTS.format(served=_SERVED_IN.format(marks(among)) if among else "served")
-    return query, (*among, queue, queue, most, most + 1 + spare, most)
+    most = size + spare
+    chosen, params = _FIRST, [queue, queue, most]
+    if len(among) > 1:
+        owners = " UNION ".join([f"SELECT owner AS id FROM (SELECT owner {_FIRST}) f"] * len(among))
+        own = _OPEN.replace("ticket IS", "ticket + 0 IS")  # so that it finds each by its key
+        chosen = f"FROM ({owners}) u CROSS JOIN shares WHERE owner = id AND {own}"
+        params = [*(each for it in among for each in (it, it, most)), queue, queue]
+        most *= len(among)
+    return _FRONTS.format(chosen), (*params, most + 1 + spare, most)
 
 
 def likely(queue: int, size: int) -> tuple[str, Params]:

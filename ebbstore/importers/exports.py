@@ -10,6 +10,7 @@ from hashlib import sha256
 from typing import IO, Any
 
 from ebbstore import Attachment, InvalidInput, Meta, Value
+from ebbstore.domain.records import PURPOSES
 from ebbstore.importers.parsing import ParsedEntry, ParseState, Record, Spilled
 from ebbstore.integrations.core import session_items
 from ebbstore.toolkit import MAX_META, MAX_TITLE, check_meta, check_name, check_time, json_size
@@ -89,6 +90,8 @@ class Export:
         match record:
             case {"kind": "message" | "output" as kind, "values": 1 as count}:
                 name, marks = record.get("tool" if kind == "output" else "role"), {}
+                if record.get("purpose") in PURPOSES:
+                    marks = {"imported_from": record["purpose"]}
             case {"kind": "submission" | "stream" as kind, "values": int(count)}:
                 name = _ROLES[kind]
                 marks = {"imported_from": kind, "imported_state": record.get("state")}

@@ -175,6 +175,7 @@ class _ConversationEvents(Events):
         names = "id", "position", "kind", "role", "tool", "submission", "state", "expired"
         data = {name: getattr(change, name) for name in names}
         data |= {"at": change.at.isoformat(), "meta": for_a_browser(self._reveal.meta(change))}
+        data |= {"notes": for_a_browser(change.notes), "redacted": change.redacted}
         data["error"] = self._reveal.error(change.record.error) if change.record else None
         data["value"] = await self._value(change) if self._reveal.shows(change) else None
         if isinstance(record := change.record, Submission):

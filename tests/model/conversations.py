@@ -70,7 +70,7 @@ class ConversationModel(RunModel):
             if self.conversations[name].forked_from & set(names):
                 self.seen.add("a fork goes with its owner")
             self.erase(name)
-            self.forget_turns(owner)
+        self.forget_turns(owner)
         return [self.forks_of(name) for name in names]
 
     # Retention

@@ -67,7 +67,7 @@ class QueueModel(TurnModel):
                 self.seen.add("a limit moves a deadline")
                 submission.deadline += held
             if not self._give_up(submission):
-                self.note_start(submission)
+                self.note_start(submission, tuple(queues))
                 submission.state, submission.lease = "running", lease
                 left, submission.time_left = submission.time_left, None
                 submission.attempts += not left

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import product
 
 from ebbstore import Queue
 from tests.model.model import Model
@@ -11,6 +12,7 @@ from tests.model.model import Model
 class Start:
     conversation: str
     queue: str
+    named: tuple  # the queues in which it counts as a turn
     counts_until: datetime | None
     owners: frozenset  # all that its conversation has had since
     turn_of: frozenset  # whose turn it was: after a rebuild any of those, and nobody's if forgotten
@@ -56,11 +58,11 @@ class TurnModel(Model):
         runnable = [each for each in runnable if each.queue in queues]
         self.seen |= {f"{limit} holds one back" for limit in map(self.held_by, runnable) if limit}
         free = [each for each in runnable if not self.held_by(each)]
-        surely, perhaps = {}, {}  # each owner's last turn
+        surely, perhaps = {}, {}  # each owner's last turn in each queue
         for number, start in enumerate(self.starts):
-            turn = dict.fromkeys(start.turn_of if start.queue in queues else (), number)
+            turn = dict.fromkeys(product(start.turn_of, start.named), number)
             perhaps |= turn
-            surely |= turn if len(turn) == 1 else {}
+            surely |= turn if len(start.turn_of) == 1 else {}
 
         def urgency(submission):
             return max(each.priority for each in self.line(submission.conversation))
@@ -68,11 +70,13 @@ class TurnModel(Model):
         urgent = [each for each in free if urgency(each) == max(map(urgency, free))]
 
         def first(served):
-            return min(urgent, key=lambda each: served.get(self.owner(each), -1), default=None)
+            ranked = sorted(urgent, key=lambda it: served.get((self.owner(it), it.queue), -1))
+            return next((it for it in urgent if self.owner(it) == self.owner(ranked[0])), None)
 
         chosen = first(surely)
         for each in (each for each in urgent if each.id == claimed):
-            if each is first(perhaps | {self.owner(each): surely.get(self.owner(each), -1)}):
+            own = {key: surely.get(key, -1) for key in product([self.owner(each)], queues)}
+            if each is first(perhaps | own):
                 chosen = each
         if chosen and urgent[0] is not free[0]:
             is_own = chosen.priority == urgency(chosen)
@@ -89,10 +93,12 @@ class TurnModel(Model):
         is_limited = settings and (settings != Queue(settings.name) or changed >= since)
         return self.now - (since if is_limited else self.now)
 
-    def note_start(self, submission):
+    def note_start(self, submission, named):
         rate = self.settings(submission.queue).rate
         until, owner = rate and self.now + rate[1], frozenset([self.owner(submission)])
-        self.starts.append(Start(submission.conversation, submission.queue, until, owner, owner))
+        self.starts.append(
+            Start(submission.conversation, submission.queue, named, until, owner, owner)
+        )
 
     def note_owners(self):
         for number, start in enumerate(self.starts):

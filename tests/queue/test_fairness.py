@@ -140,7 +140,7 @@ def test_concurrency_holds_across_stores_and_a_rebuild(store, open_store, send):
     assert not claims(store) and not claims(other) and store.audit.position() == before
     assert names(claims(store, queues=["default", "other"])) == "a4"
     first[0].complete()
-    assert names(claims(other)) == "a1"
+    assert names(claims(other)) == "b3"  # that was a's turn in both queues
 
 
 def test_an_owner_at_its_limit_holds_up_nobody_else(store, send):

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from ebbstore import Attachment, Worker
+from tests.support import sql
 
 MINUTE = timedelta(minutes=1)
 
@@ -34,13 +35,31 @@ def test_a_flood_in_one_queue_holds_up_no_other_owner_in_another(store, by_worke
     assert (done if by_worker else work(store, queues=queues)) == ["a1", "b1", "a2", "a3", "a4"]
 
 
-def test_a_turn_in_another_queue_counts_only_for_a_claim_that_names_it(store):
-    for queues, first in (["default"], "ann"), (["default", "bulk"], "bob"):
+def test_an_owner_s_oldest_goes_first_whichever_queue_its_turn_came_in(store):
+    send(store, "ann", "early", queue="bulk")
+    work(store, queues=["bulk"])
+    send(store, "ann", "a1", queue="bulk")
+    send(store, "ann", "a2")
+    send(store, "bob", "b1", queue="bulk")
+    assert work(store, queues=["default", "bulk"]) == ["a1", "b1", "a2"]
+
+
+def test_erasing_an_owner_leaves_no_share_even_if_its_chats_went_before(store, url):
+    send(store, "ann", "a1")
+    work(store, queues=["default", "bulk"])
+    store.conversations.erase("a1")
+    assert sql(url, "SELECT count(*) FROM shares") == [(2,)]
+    store.conversations.erase_owner("ann")
+    assert sql(url, "SELECT count(*) FROM shares") == [(0,)]
+
+
+def test_a_claim_is_a_turn_in_each_queue_that_it_names(store):
+    for named, first in (["bulk"], "ann"), (["default", "bulk"], "bob"):
         send(store, f"ann {first}", f"early {first}", queue="bulk")
-        work(store, queues=["bulk"])
+        work(store, queues=named)
         for owner in "ann", "bob":
             send(store, f"{owner} {first}", f"{owner} {first}")
-        assert work(store, queues=queues)[0] == f"{first} {first}"
+        assert work(store)[0] == f"{first} {first}"
 
 
 def test_a_fork_s_copy_of_a_turn_takes_no_owner_s_turn(store):

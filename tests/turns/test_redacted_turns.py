@@ -148,10 +148,6 @@ async def test_a_fork_and_an_import_go_on_and_can_be_redacted(chat, astore, kind
         for store, name in (astore, "p/copy"), (new, "p/chat"):
             moved = kind(store, name)
             assert await said(moved) == dialogue("#second", "#third")
-            # An import has no turns, so the steps that they recorded are named one by one.
-            entries = await store.conversations.timeline(name, hidden=True)
-            if steps := [each.id for each in entries if each.retracted and store is new]:
-                await store.conversations.redact(name, *steps)
             await remove(store, "#second", name)
             await say(moved, "#fourth")
             assert await said(moved) == dialogue("#third", "#fourth")

@@ -150,7 +150,7 @@ def claim(tx: Transaction, owner: str, lease: timedelta, queues: tuple[str, ...]
         if room := tx.repository.turns.room(submission.origin.queue):
             held = _held_back(tx, submission, room) if submission.deadline else None
             until = tx.now + room.settings.rate[1] if room.settings.rate else None
-        claimed = submission.claim(tx.now, owner, lease, held, until)
+        claimed = submission.claim(tx.now, owner, lease, held, until, queues)
         save(tx, submission)
         if claimed:
             if room:

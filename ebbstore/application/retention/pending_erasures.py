@@ -17,7 +17,7 @@ from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.commit.transactions import Transactions
 from ebbstore.infrastructure.database.interface import Connection
 from ebbstore.infrastructure.eventlog import log
-from ebbstore.projections import conversation_pages, schedules, streams
+from ebbstore.projections import conversation_pages, conversations, schedules, shares, streams
 from ebbstore.projections.view import PER_QUERY, Query
 
 _BATCH = 32
@@ -33,6 +33,7 @@ def condemn(tx: Transaction, owner: str) -> list[str]:
         conversation.condemn(tx.now, new_id())
     tx.repository.tokens.update(each.token for each in found[:PER_QUERY])  # to fetch their keys
     tx.save(*found)
+    shares.forget(tx.sql, conversations.share_of(tx.sql, owner))
     return [each.id for each in found]
 
 

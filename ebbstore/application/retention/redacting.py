@@ -12,7 +12,7 @@ from ebbstore.domain.conversation_events import EntriesRedacted, EntryAnnotated
 from ebbstore.domain.entry import EntryAdded, EntryEvent, ValueEvent, Written
 from ebbstore.domain.errors import Conflict, InvalidInput, NotFound, Pinned
 from ebbstore.domain.event import Event
-from ebbstore.domain.records import ANSWER, Receipt, SubmissionState
+from ebbstore.domain.records import ANSWER, PURPOSES, Receipt, SubmissionState
 from ebbstore.domain.text import well_formed
 from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.blobs import table as blobs
@@ -101,6 +101,9 @@ class Plan:
                 self._beside |= {event.originator_id for event in own}
             if turn and turn in touched:
                 self._chosen |= {e.originator_id for e in own if getattr(e, "purpose", 0)} & hidden
+            elif turn in touched:  # an import has no turns, so any of its steps may quote it
+                imported = (e for e in own if (e.meta or {}).get("imported_from") in PURPOSES)
+                self._chosen |= {event.originator_id for event in imported}
 
     def apply(self, tx: Transaction) -> Receipt:
         conversation = tx.conversation(self._name)
