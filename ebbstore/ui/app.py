@@ -40,6 +40,11 @@ def application(store: Store, checker: Checker, token: str) -> ASGIApp:
         html = render(f"{template}.html", now=now, version=version, **read(store, request, now))
         return HTMLResponse(html)
 
+    def usage(request: Request) -> Response:
+        """Not live, since it sums every call of its period."""
+        parts = pages.usage(store, request, datetime.now(UTC))
+        return HTMLResponse(render("usage.html", version="", **parts))
+
     def verify(request: Request) -> Response:
         if request.method == "POST":
             checker.start(datetime.now(UTC))
@@ -55,6 +60,7 @@ def application(store: Store, checker: Checker, token: str) -> ASGIApp:
     routes = [
         Route("/", partial(live, "overview", pages.overview)),
         *(Route(f"/{read.__name__}", partial(live, read.__name__, read)) for read in readers),
+        Route("/usage", usage),
         Route("/verify", verify, methods=["GET", "POST"]),
         Route("/download", partial(values.send, store, as_picture=False)),
         Route("/picture", partial(values.send, store, as_picture=True)),

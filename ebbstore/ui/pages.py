@@ -1,10 +1,11 @@
-"""What each page reads. None but a search for a text does more for a longer history."""
+"""What each page reads. None but the usage and a search do more for a longer history."""
 
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
 from starlette.requests import Request
 
@@ -36,14 +37,20 @@ def overview(store: Store, request: Request, now: datetime) -> Parts:
     measure = partial(figures.measure, store, start, end, now, lambda stage, done, total: None)
     listed = sections.read("conversations", partial(page.recent, store, 10))
     parts = page.summary(store, now, sections, measure, 3)
-    parts["usage"] = sections.read("usage", partial(store.usage, since=now - USAGE_PERIOD))
     parts["limits"] = sections.read("limits", store.queues.list)
     parts["schedules"] = sections.read("schedules", store.schedules.list)
     return parts | {"listed": listed, "unreadable": sections.unreadable}
 
 
+def usage(store: Store, request: Request, now: datetime) -> Parts:
+    owner = request.query_params.get("owner") or None
+    found = store.usage(owner=owner, since=now - USAGE_PERIOD)
+    return {"owner": owner, "usage": found, "days": USAGE_PERIOD.days}
+
+
 def conversations(store: Store, request: Request, now: datetime) -> Parts:
     owner, wanted = (request.query_params.get(name) or None for name in ("owner", "q"))
+    owner = owner or unquote(request.query_params.get("within", "")) or None  # from the form
     after, most = _last_listed(request), SEARCHED if wanted else ROWS
     read = store.conversations.list(owner=owner, order="recent", after=after, limit=most + 1)
     found = [one for one in read[:most] if _mentions(one, wanted or "")]
@@ -58,7 +65,6 @@ def conversations(store: Store, request: Request, now: datetime) -> Parts:
         "owner": owner,
         "wanted": wanted,
         "hits": _said(store, wanted, owner) if "said" in request.query_params else None,
-        "usage": store.usage(owner=owner, since=now - USAGE_PERIOD) if owner else None,
         "lines": [backlog.line(store, backlog.view_of(store, run), run, now) for run in runs],
         "listed": [history.listed(store, one) for one in once.values()],
         "older": older,

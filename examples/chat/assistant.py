@@ -25,7 +25,7 @@ def reply(items: list[Any]) -> Any:
     """What the scripted model says to a history."""
     questions = [item["content"] for item in items if item.get("role") == "user"]
     text = questions[-1] if isinstance(questions[-1], str) else questions[-1][0].get("text")
-    if not text:
+    if not text or text.startswith("[The file "):
         return "I have your upload. What should I do with it?"
     result = items[-1].get("output")
     if "email" in text.lower():

@@ -127,9 +127,10 @@ def test_a_read_only_store_shows_the_past_and_expires_nothing(store, open_store,
 
 @pytest.mark.sqlite_only
 def test_looking_back_writes_nothing_and_loads_no_sidecar(open_store, url):
+    with open_store() as store:  # closed, so that no late flush of its streams is counted
+        chat(store)
     with Probe(url) as probe:
         store = open_store()
-        chat(store)
         end = head(store)
         for look in (
             lambda: list(store.audit.replay()),

@@ -58,7 +58,7 @@ def test_the_bytes_add_up_and_follow_what_is_stored(open_store, url, database, t
     for change in (lambda: None, lambda: drain(store), lambda: store.conversations.erase("chat 1")):
         change()
         if database == "postgres":
-            sql(url, "VACUUM parts")  # of what went on to the bucket
+            sql(url, "VACUUM FULL parts")  # of what went on to the bucket
         stats = store.stats()
         space = stats.space
         assert sum(astuple(space)) == stats.file_bytes and min(astuple(space)) >= 0

@@ -147,7 +147,8 @@ async def test_a_conversations_events_make_no_round_trip_for_each_message(store,
         response = await conversation_response(store, request, str(size))
         async with aclosing(response.body_iterator) as events:
             async for event in events:
-                sent += [json.loads(event.data)["value"]["content"]] if event.data else []
+                for data in re.findall(rb"data: (.+)\r\n", event):
+                    sent.append(json.loads(data)["value"]["content"])
                 if len(sent) == size:
                     break
         assert sent == [f"{BIG[:9000]}{number}" for number in range(size)]
