@@ -138,6 +138,15 @@ def test_a_thread_that_leaves_the_cache_in_mid_run_is_not_stored_again(store):
     assert len(said(store)) == 12
 
 
+def test_late_writes_to_a_thread_that_left_the_cache_are_not_stored_again(store):
+    saver, question, answer = EbbSaver(store), HumanMessage("q", id="1"), AIMessage("a", id="2")
+    earlier = put(saver, messages=[question])
+    put(saver, messages=[question, answer])
+    forget_threads(store)
+    saver.put_writes(earlier, [("messages", [answer])], "task")
+    assert len(said(store)) == 2
+
+
 def test_edits_in_place_are_found_in_a_long_history(store):
     saver = EbbSaver(store)
     messages = [AIMessage(f"m{n}", id=str(n), additional_kwargs={"n": [1]}) for n in range(40)]

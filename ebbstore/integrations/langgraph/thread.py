@@ -201,8 +201,10 @@ class Thread(Contents):
         self, serde: SerializerProtocol, run: Run | None, ns: str, id: str | None
     ) -> Packer:
         # If the thread left the cache in mid-run, a read shows again what is stored already.
-        if self.messages and not self.known and (saved := self.find(ns, id) or self.find("", None)):
-            await self.tuple_of(Unpacker(self, serde), saved)
+        # Writes may come late, and then the latest checkpoint has their messages.
+        if self.messages and not self.known:
+            for saved in filter(None, (self.find(ns, id), self.find("", None))):
+                await self.tuple_of(Unpacker(self, serde), saved)
         return Packer(self, serde, self.is_used_by(run))
 
     async def resumes(self, serde: SerializerProtocol) -> dict[str, int]:
