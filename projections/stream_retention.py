@@ -17,7 +17,17 @@ from ebbstore.domain.stream_events import (
 from ebbstore.projections.bulk import Insert, Update
 from ebbstore.projections.conversations import IS_PINNED
 from ebbstore.projections.timeline import IN_CONVERSATION
-from ebbstore.projections.view import Row, Sql, View, marks, micros, moment, optional_moment, scalar
+from ebbstore.projections.view import (
+    Answer,
+    Row,
+    Sql,
+    View,
+    marks,
+    micros,
+    moment,
+    optional_moment,
+    scalar,
+)
 
 # A pin delays the removal of chunks, but not the marking and salvage that come before it.
 _ARMED = "(pinned = 0 OR has_message = 0)"
@@ -88,16 +98,19 @@ def of_conversation(sql: Sql, token: int) -> list[Row]:
     return sql.all(f"SELECT position, id FROM stream_retention WHERE {IN_CONVERSATION}", (token,))
 
 
+def ask_lifetimes(sql: Sql, positions: list[int]) -> Answer[dict[int, ChunkLifetime]]:
+    """Of those that still have chunks."""
+    query = "SELECT position, due, has_message, pinned FROM stream_retention WHERE position IN"
+    answer = sql.ask(f"{query} ({marks(positions)})", positions)
+    return lambda: {
+        position: ChunkLifetime(moment(due), bool(has_message), bool(pinned))
+        for position, due, has_message, pinned in answer()
+    }
+
+
 def kept(sql: Sql, positions: list[int], now: datetime) -> set[int]:
     """Those whose chunks have not expired."""
-    query = "SELECT position, due, has_message, pinned FROM stream_retention WHERE position IN"
-    return {
-        position
-        for position, due, has_message, pinned in sql.all(
-            f"{query} ({marks(positions)})", positions
-        )
-        if not ChunkLifetime(moment(due), bool(has_message), bool(pinned)).is_over(now)
-    }
+    return {at for at, it in ask_lifetimes(sql, positions)().items() if not it.is_over(now)}
 
 
 def is_expired(sql: Sql, position: int, now: datetime) -> bool:

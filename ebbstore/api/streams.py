@@ -42,8 +42,9 @@ class AsyncStreams(Section):
 
     async def get(self, id: str) -> Stream:
         """The stream's record, without its chunks."""
-        return await self._runtime.read(
-            lambda sql: records.of_streams(sql, [Repository(sql).entry(id, "stream")])[0]
+        return await self._runtime.load(
+            lambda loaded: records.of_streams(loaded, [loaded.entry(id, "stream")])[0],
+            records.needs_of_stream(id),
         )
 
     async def fetch(self, streams: Iterable[str]) -> list[tuple[Stream, list[Chunk] | None]]:
@@ -67,7 +68,8 @@ class AsyncStreams(Section):
         chosen = checks.record_ids(ids, "stream")
 
         def read(sql: Connection) -> list[Stream]:
-            return records.of_streams(sql, Repository(sql).find_many(chosen, "stream"))
+            repository = Repository(sql)
+            return records.of_streams(repository, repository.find_many(chosen, "stream"))
 
         return {each.id: each for each in await self._runtime.read(read)} if chosen else {}
 

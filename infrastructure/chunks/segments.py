@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import NamedTuple, cast
 
 from ebbstore.domain.errors import StoreCorrupt, ValueCorrupt, ValueMissing
+from ebbstore.domain.retention import ChunkLifetime
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.infrastructure.database import tables
 from ebbstore.infrastructure.database.interface import Connection, Write
@@ -40,6 +41,17 @@ class Extent(NamedTuple):
     stored: int  # how many chunks
 
 
+class Progress(NamedTuple):
+    """How far a stream has come, by each of the tables that tell of it."""
+
+    viewed: Extent | None
+    stored: int  # by the chunks' own table
+    lifetime: ChunkLifetime | None
+
+    def is_expired(self, now: datetime) -> bool:
+        return self.lifetime is None or self.lifetime.is_over(now)
+
+
 @dataclass(slots=True)
 class Tail:
     """A stream's end, as the open transaction leaves it."""
@@ -52,8 +64,25 @@ class Tail:
 
 
 def extents(sql: Connection, entries: list[int]) -> dict[int, Extent]:
-    rows = streams.ask_progress(sql, entries, _LIVE_COUNT)()
-    return {entry: Extent(state, _counted(stored)) for entry, state, stored in rows}
+    return _ask_extents(sql, entries)()
+
+
+def _ask_extents(sql: Connection, entries: list[int]) -> Answer[dict[int, Extent]]:
+    answer = streams.ask_progress(sql, entries, _LIVE_COUNT)
+    return lambda: {entry: Extent(state, _counted(stored)) for entry, state, stored in answer()}
+
+
+def ask_progress(sql: Connection, entries: list[int]) -> Answer[dict[int, Progress]]:
+    newest = "SELECT max(next_seq) FROM segments WHERE stream = w.column1"
+    query = f"SELECT w.column1, COALESCE(({newest}), 0) FROM {numbers(len(entries))}"
+    answers = _ask_extents(sql, entries), stream_retention.ask_lifetimes(sql, entries)
+    counts = sql.ask(query, entries)
+
+    def take() -> dict[int, Progress]:
+        viewed, lifetimes = answers[0](), answers[1]()
+        return {at: Progress(viewed.get(at), _counted(n), lifetimes.get(at)) for at, n in counts()}
+
+    return take
 
 
 def ask_tails(tx: Write, entries: list[int]) -> Answer[None]:
@@ -87,19 +116,6 @@ def append(tx: Write, stream: StreamStarted, chunks: list[bytes]) -> None:
     end.stored, end.written_at = end.stored + len(chunks), tx.now
     end.added += chunks
     tx.touched.add(stream.entry)
-
-
-def extent_of(sql: Connection, stream: StreamStarted) -> Extent:
-    if found := extents(sql, [stream.entry]).get(stream.entry):
-        return found
-    raise stream.refusal(None)
-
-
-def counts(sql: Connection, entries: list[int]) -> dict[int, int]:
-    """How many chunks each has stored, by the chunks' own table."""
-    newest = "SELECT max(next_seq) FROM segments WHERE stream = w.column1"
-    query = f"SELECT w.column1, COALESCE(({newest}), 0) FROM {numbers(len(entries))}"
-    return {entry: _counted(stored) for entry, stored in sql.all(query, entries)}
 
 
 def _counted(stored: object) -> int:

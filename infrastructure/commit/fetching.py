@@ -16,6 +16,7 @@ from ebbstore.domain.event import Event
 from ebbstore.domain.records import SubmissionState
 from ebbstore.domain.submission import Submission
 from ebbstore.domain.submission_events import SubmissionAdmitted, SubmissionSuspended
+from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit import described
 from ebbstore.infrastructure.commit.known import Known
 from ebbstore.infrastructure.commit.needs import Line, Needs
@@ -57,6 +58,7 @@ class Fetcher:
         self._shown: dict[str, tuple[First, bool] | None] = {}
         self._marks: dict[Mark, Event | None] = {}
         self._statuses: dict[int, queue.Status | None] = {}
+        self._progress: dict[int, segments.Progress] = {}
         self._lines: dict[int, tuple[list[int], bool]] = {}  # with whether that is all
         self.turns = TurnTaking(sql, known, now)
         self._records: dict[tuple[int, Row], list[Row]] = {}
@@ -113,6 +115,8 @@ class Fetcher:
             asked += self._ask_lines(lines)
         if needs.streams:
             each(self._ask_replays, [id for id in needs.streams if id not in known.positions])
+        if needs.progress:
+            each(self._ask_progress, filter(None, map(known.positions.get, needs.progress)))
         if needs.records:
             asked += [self._ask_records(*it) for it in needs.records if it not in self._tried]
         if marks:
@@ -183,6 +187,10 @@ class Fetcher:
     def _ask_statuses(self, positions: list[int]) -> Answer[None]:
         answer = queue.ask_statuses(self.sql, positions)
         return lambda: self._statuses.update(dict.fromkeys(positions) | answer())
+
+    def _ask_progress(self, positions: list[int]) -> Answer[None]:
+        answer = segments.ask_progress(self.sql, positions)
+        return lambda: self._progress.update(answer())
 
     def _ask_rooms(self, names: list[str]) -> Answer[None]:
         return partial(take_all, self.turns.ask_rooms(tuple(names), lazy=not self._ahead))

@@ -34,6 +34,7 @@ class Needs(NamedTuple):
     claims: Sequence[tuple[tuple[str, ...], int]] = ()  # from which queues, and how many
     alarm: Sequence[bool] = ()  # whether any delay or wait is over
     streams: Sequence[str] = ()
+    progress: Sequence[str] = ()  # those of `streams` whose chunks a read counts or opens
     tails: Sequence[int] = ()  # the streams whose chunks it counts or adds to, by position
     values: Sequence[Prepared] = ()
 

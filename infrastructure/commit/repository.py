@@ -28,6 +28,7 @@ from ebbstore.domain.rota import Share
 from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.domain.submission import Submission
 from ebbstore.infrastructure import logger
+from ebbstore.infrastructure.chunks.segments import Progress
 from ebbstore.infrastructure.commit.fetching import Fetcher, marking, replayed, take_all, unviewed
 from ebbstore.infrastructure.commit.known import MOST, Known
 from ebbstore.infrastructure.commit.needs import Needs
@@ -259,6 +260,12 @@ class Repository(Fetcher):
         if position not in self._statuses:
             self._ask_statuses([position])()
         return self._statuses[position]
+
+    def progress(self, positions: Sequence[int]) -> list[Progress]:
+        """Of streams, for a read."""
+        for some in slices([at for at in positions if at not in self._progress]):
+            self._ask_progress(some)()
+        return [self._progress[at] for at in positions]
 
     def behind(self, first: Submission, count: int) -> list[Submission]:
         """The next in line after one that is at its head, or was until it settled."""

@@ -73,6 +73,9 @@ class Sizes(NamedTuple):
 
 class Database(ABC):
     SYSTEM: str
+    READERS: int
+    """How many threads gain by reading at once."""
+
     name: str
     """For messages. It never holds a password."""
 

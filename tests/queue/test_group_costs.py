@@ -255,3 +255,17 @@ async def test_many_calls_take_a_few_threads(astore):
 
     await asyncio.gather(*map(turn, range(200)))
     assert threading.active_count() - before <= 12
+
+
+async def test_followers_that_arrive_together_share_their_reads(astore, costs):
+    writers = [await astore.streams.start(f"chat {n}") for n in range(32)]
+    costs.clear()
+    found = await asyncio.gather(*(astore.streams.get(each.id) for each in writers))
+    feeds = [astore.streams.follow(each.id) for each in found]
+    await asyncio.gather(*(feed.open() for feed in feeds))
+    firsts = asyncio.gather(*map(anext, feeds))
+    await asyncio.sleep(0)
+    for writer in writers:
+        await writer.append(writer.id)
+    assert [chunk.data for chunk in await firsts] == [writer.id for writer in writers]
+    assert costs["reads"] == 2

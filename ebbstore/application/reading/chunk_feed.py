@@ -14,7 +14,6 @@ from ebbstore.domain.stream_events import StreamStarted
 from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
-from ebbstore.infrastructure.database.interface import Connection
 
 
 class ChunkFeed(Feed[Chunk]):
@@ -33,15 +32,20 @@ class ChunkFeed(Feed[Chunk]):
     async def open(self) -> StreamStarted:
         """Raises NotFound or StreamExpired."""
 
-        def read(sql: Connection) -> tuple[StreamStarted, Stream]:
-            stream = Repository(sql).entry(self._id, "stream")
-            chunk_pages.require_chunks(sql, stream.origin, self._runtime.engine.now())
-            (record,) = records.of_streams(sql, [stream])
-            chunk_pages.require_viewed(sql, record, stream.origin.entry)
+        def load(repository: Repository) -> tuple[StreamStarted, Stream]:
+            stream = repository.entry(self._id, "stream")
+            chunk_pages.require_chunks(repository, stream.origin, runtime.engine.now())
+            (record,) = records.of_streams(repository, [stream])
+            chunk_pages.require_viewed(repository, record, stream.origin.entry)
             return stream.origin, record
 
-        self._started, stream = await self._runtime.read(read)
-        self._stop = None if self._live else stream.chunk_count
+        runtime = self._runtime
+        self._since = runtime.transactions.watcher.commits
+        self._started, stream = await runtime.load(load, records.needs_of_stream(self._id))
+        if not self._live:
+            self._stop = stream.chunk_count
+        elif stream.state == StreamState.STREAMING and self._seq >= stream.chunk_count:
+            self._idle = segments.Extent(stream.state.value, stream.chunk_count)
         return self._started
 
     async def next_page(self) -> Iterator[Chunk] | None:

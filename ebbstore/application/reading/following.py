@@ -126,8 +126,10 @@ def _changes(
 
 
 def _records(sql: Connection, entries: list[Entry]) -> dict[str, object]:
+    repository = Repository(sql)
+
     def find(kind: str) -> list[Any]:
-        return Repository(sql).find_many([e.id for e in entries if e.kind == kind], kind)
+        return repository.find_many([e.id for e in entries if e.kind == kind], kind)
 
     found: list[Any] = records.of_submissions(sql, find("submission"))
-    return {each.id: each for each in found + records.of_streams(sql, find("stream"))}
+    return {each.id: each for each in found + records.of_streams(repository, find("stream"))}

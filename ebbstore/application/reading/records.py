@@ -5,7 +5,6 @@ from ebbstore.domain import checks, records
 from ebbstore.domain.stream import Stream
 from ebbstore.domain.submission import Submission
 from ebbstore.domain.submission_events import SubmissionRequeued
-from ebbstore.infrastructure.chunks import segments
 from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.database.interface import Connection, damaged_view
@@ -32,14 +31,18 @@ def of_submissions(sql: Connection, submissions: list[Submission]) -> list[recor
     return list(found.values())
 
 
-def of_streams(sql: Connection, streams: list[Stream]) -> list[records.Stream]:
+def needs_of_stream(id: object) -> Needs:
+    ids = [checks.record_id(id, "stream")]
+    return Needs(streams=ids, progress=ids)
+
+
+def of_streams(repository: Repository, streams: list[Stream]) -> list[records.Stream]:
     """The log does not count a live stream's chunks, so they are counted here."""
     found = {each.origin.entry: each.record() for each in streams}
-    for some in slices([each.origin.entry for each in streams if not each.settled]):
-        viewed = segments.extents(sql, some)
-        for entry, stored in segments.counts(sql, some).items():
-            # A damaged index that hides a stream's end would make it pass for a live one.
-            if entry not in viewed or viewed[entry].state != found[entry].state:
-                raise damaged_view(f"stream {found[entry].id}")
-            found[entry] = records.amend(found[entry], chunk_count=stored)
+    live = [each.origin.entry for each in streams if not each.settled]
+    for entry, (viewed, stored, _) in zip(live, repository.progress(live), strict=True):
+        # A damaged index that hides a stream's end would make it pass for a live one.
+        if not viewed or viewed.state != found[entry].state:
+            raise damaged_view(f"stream {found[entry].id}")
+        found[entry] = records.amend(found[entry], chunk_count=stored)
     return list(found.values())

@@ -22,15 +22,15 @@ class ChunkPage(NamedTuple):
 
 
 def page(sql: Connection, started: StreamStarted, seq: int, now: datetime) -> ChunkPage:
-    progress = segments.extent_of(sql, started)
-    if progress.state != State.STREAMING:
-        require_chunks(sql, started, now)
-    elif seq >= progress.stored:
-        return ChunkPage([], progress)
-    chunks = segments.page(sql, started, seq)
-    if not chunks and seq < progress.stored:
+    (progress,) = (repository := Repository(sql)).progress([started.entry])
+    if not (extent := progress.viewed):
+        raise started.refusal(None)
+    if extent.state != State.STREAMING:
+        require_chunks(repository, started, now)
+    chunks = segments.page(sql, started, seq) if seq < extent.stored else []
+    if not chunks and seq < extent.stored:
         raise segments.missing(started, seq)
-    return ChunkPage(chunks, progress)
+    return ChunkPage(chunks, extent)
 
 
 def fetch(
@@ -55,14 +55,14 @@ def fetch(
     return [found[id] for id in ids]
 
 
-def require_viewed(sql: Connection, stream: records.Stream, entry: int) -> None:
+def require_viewed(repository: Repository, stream: records.Stream, entry: int) -> None:
     """Readers go by the view for where a stream ends, and how."""
-    if segments.extents(sql, [entry]).get(entry) != (stream.state, stream.chunk_count):
+    if repository.progress([entry])[0].viewed != (stream.state, stream.chunk_count):
         raise damaged_view(f"stream {stream.id}")
 
 
-def require_chunks(sql: Connection, started: StreamStarted, now: datetime) -> None:
-    if stream_retention.is_expired(sql, started.entry, now):
-        stream = Repository(sql).entry(started.originator_id, "stream")
-        deadlines.confirm_chunks(sql, [stream], now)
+def require_chunks(repository: Repository, started: StreamStarted, now: datetime) -> None:
+    if repository.progress([started.entry])[0].is_expired(now):
+        stream = repository.entry(started.originator_id, "stream")
+        deadlines.confirm_chunks(repository.sql, [stream], now)
         raise StreamExpired(stream.record())

@@ -53,6 +53,7 @@ _SIZES = """
 
 class PostgresDatabase(Database):
     SYSTEM = "postgresql"
+    READERS = 6  # they mostly wait for the server. That leaves connections for writes
 
     _session_type = Session
 

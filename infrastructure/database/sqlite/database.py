@@ -32,6 +32,7 @@ _SCRUB_SECONDS = 3
 
 class SqliteDatabase(Database):
     SYSTEM = "sqlite"
+    READERS = 2
 
     def __init__(self, path: str, read_only: bool, copying: Copying = lambda *_: None) -> None:
         if path == ":memory:":
