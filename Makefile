@@ -30,7 +30,7 @@ soak: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/pytest benchmarks --quiet --benchmark-quiet --timeout 900 $(ARGS)
 
-# What 0.1.0 stored, and the examples of its manual. It installs 0.1.0 from its commit.
+# What each release stored, and the examples of its manual. They come from the releases' commits.
 releases: $(VENV)/.dev
 	$(BIN)/pytest tests/releases $(ARGS)
 

@@ -13,7 +13,7 @@ from tests.erasure.search import Secrets
 from tests.servers import PgBouncer
 from tests.support import ROOT, START
 
-COMMIT = "e69194f"
+COMMIT, COMMIT_0_2 = "e69194f", "b84d9a2"
 SERVE = """
     import json, sys, ebbstore
     assert ebbstore.__file__.startswith(sys.argv[1])

@@ -1,16 +1,21 @@
-"""Release 0.1.0 as a user has it: installed, with the dependencies that it asks for."""
+"""Both releases' files, and 0.1.0 as a user has it: installed, with its own dependencies."""
 
 import subprocess
 import sys
 
 import pytest
 
-from tests.formats.conftest import serving, unpack, values  # noqa: F401
+from tests.formats.conftest import COMMIT_0_2, serving, unpack, values  # noqa: F401
 
 
 @pytest.fixture(scope="session")
 def old_tree(tmp_path_factory):
     return unpack(tmp_path_factory.mktemp("tree"))
+
+
+@pytest.fixture(scope="session")
+def tree(tmp_path_factory):
+    return unpack(tmp_path_factory.mktemp("0.2.0"), COMMIT_0_2)
 
 
 @pytest.fixture(scope="session")

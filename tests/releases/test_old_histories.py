@@ -11,18 +11,12 @@ import pytest
 from ebbstore import AsyncStore
 from ebbstore.integrations.ai_sdk import chat_messages
 from ebbstore.integrations.openai_agents import EbbSession
-from tests.formats.conftest import unpack
 from tests.integrations.turns import brief
 from tests.releases import adapters_0_2 as old
 from tests.servers import PgBouncer
 from tests.support import Clock
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture(scope="session")
-def tree(tmp_path_factory):
-    return unpack(tmp_path_factory.mktemp("0.2.0"), "b84d9a2")
 
 
 def outline(message):

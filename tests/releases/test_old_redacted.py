@@ -10,14 +10,13 @@ import pytest
 
 from ebbstore import AsyncStore
 from tests.releases import adapters_0_2 as old
-from tests.releases.test_old_histories import tree  # noqa: F401
 from tests.support import Clock
 from tests.turns.test_redacted_turns import holders
 
 pytestmark = [pytest.mark.anyio, pytest.mark.sqlite_only]
 
 
-async def test_a_text_leaves_every_framework_s_history(tree, url, tmp_path):  # noqa: F811
+async def test_a_text_leaves_every_framework_s_history(tree, url, tmp_path):
     command = [sys.executable, old.__file__, url, tmp_path / "read.json"]
     subprocess.run(command, cwd=tree, env={**os.environ, "PYTHONPATH": str(tree)}, check=True)
     async with AsyncStore(url, clock=Clock(datetime.now(UTC)), scheduler=False) as store:

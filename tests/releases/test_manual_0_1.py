@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.releases.manual import EXAMPLES, PRELUDE, find, program
+from tests.releases.manual_0_1 import EXAMPLES, PRELUDE, find, program
 from tests.support import ROOT
 
 # Each with the words by which the changelog's step for it is found.
