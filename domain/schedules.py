@@ -84,6 +84,8 @@ def next_time(cron: str, tz: str, after: datetime) -> datetime | None:
         zone = ZoneInfo(tz)
     except (ZoneInfoNotFoundError, ValueError, OSError):
         raise InvalidInput(f"tz {tz!r} is not a time zone, such as 'Europe/Paris'.") from None
+    if len(cron.split()) != 5:  # the library would take a sixth for seconds
+        raise InvalidInput(f"cron {cron!r} is not a cron expression: it needs five fields.")
     try:
         times = (each.astimezone(UTC) for each in CronSim(cron, after.astimezone(zone)))
         return next((each for each in times if each > after), None)

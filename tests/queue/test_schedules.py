@@ -114,7 +114,12 @@ def test_it_keeps_its_conversation_and_is_erased_with_it(store, clock):
 
 
 @pytest.mark.parametrize(
-    ("wrong", "named"), [({"cron": "0 25 * * *"}, "hour"), ({"tz": "Paris"}, "Europe/Paris")]
+    ("wrong", "named"),
+    [
+        ({"cron": "0 25 * * *"}, "hour"),
+        ({"cron": "* * * * * *"}, "five fields"),
+        ({"tz": "Paris"}, "Europe/Paris"),
+    ],
 )
 def test_a_bad_time_is_named_and_changes_nothing(store, wrong, named):
     made = store.schedules.set("s", "chat", "go", cron="0 9 * * *")
