@@ -27,6 +27,8 @@ from ebbstore.domain.errors import (
     StorageError,
     StoreClosed,
     Suspended,
+    UnsupportedFormat,
+    WrongKey,
 )
 from ebbstore.domain.retry import Retry
 from ebbstore.infrastructure import logger
@@ -229,6 +231,9 @@ class Worker(Generic[S]):
                     wake.then(watch.fire)
             except StoreClosed:
                 return
+            except (WrongKey, UnsupportedFormat) as error:  # only a new Store can get past these
+                logger.error("The worker has stopped. %s", error)
+                raise
             except EbbstoreError:
                 if self._ends_when_idle:
                     raise

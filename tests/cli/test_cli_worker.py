@@ -146,3 +146,15 @@ def test_a_module_that_cannot_be_imported_shows_its_own_error(worker):
     with worker("app:blocking", "import a_missing_library") as process:
         _, log = process.communicate()
     assert process.returncode == 1 and 'app.py", line 1' in log and "a_missing_library" in log
+
+
+@KINDS
+def test_it_ends_with_an_error_once_the_store_has_another_key(store, worker, name):
+    with worker(f"app:{name}") as process:
+        store.submissions.admit("first", "go")
+        print("done", file=process.stdin, flush=True)
+        eventually(lambda: store.submissions.list(state="completed"))
+        store.rekey(bytes(32))
+        sent = store.submissions.admit("second", "go")
+        assert process.wait(60) == 1 and "Traceback" not in process.stderr.read()
+    assert store.submissions.get(sent.id).attempts == 0
