@@ -287,14 +287,16 @@ class AsyncConversations(Section):
         """
         name = _name(conversation)
         await self._run(
-            lambda tx: visibility.show(tx, name, ids, visible=False), visibility.to_show(name, ids)
+            lambda tx: visibility.show(tx, name, ids, visible=False, imports=True),
+            visibility.to_show(name, ids),
         )
 
     async def restore(self, conversation: str, *ids: str) -> None:
         """Show retracted entries again, in their old places."""
         name = _name(conversation)
         await self._run(
-            lambda tx: visibility.show(tx, name, ids, visible=True), visibility.to_show(name, ids)
+            lambda tx: visibility.show(tx, name, ids, visible=True, imports=True),
+            visibility.to_show(name, ids),
         )
 
     async def annotate(self, conversation: str, id: str, notes: Meta | None) -> None:

@@ -5,6 +5,7 @@ import codecs
 import os
 import shutil
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -89,11 +90,16 @@ def _lines(
 ) -> _Lines:
     yield {"type": FORMAT, "version": VERSION, "at": datetime.now(UTC), "owner": owner}
     conversations = entries = expired = 0
+    schedules = defaultdict[str, list[object]](list)
+    for each in store.schedules.list():
+        names: tuple[str, ...] = "name", "message", "meta", "cron", "tz"
+        schedules[each.conversation].append({name: getattr(each, name) for name in names})
     for found in chosen:
         conversations += 1
         names = "id", "owner", "title", "meta", "started_at", "active_at", "holds", "erase_at"
         fields = {name: getattr(found, name) for name in (*names, "retained", "paused")}
-        yield {"type": "conversation"} | fields | {"thread": _thread(store, found.id)}
+        fields |= {"thread": _thread(store, found.id), "schedules": schedules[found.id]}
+        yield {"type": "conversation"} | fields
         for page in lookups.content(store, found.id):
             work = lookups.work_of(store, page)
             refs = (ref for entry in page for ref in lookups.refs_of(entry, work.get(entry.id)))

@@ -10,7 +10,7 @@ from ebbstore import Conflict, LogEntry, Meta, Ref, Store
 from ebbstore.importers.parsing import Era, ParsedEntry, ParseState
 
 _LEFT_OUT = "entry that an import by 0.1.0 left out"
-_PASSING = "preview_only", "imported_id", "imported_repeats"  # which an earlier import may lack
+_PASSING = "preview_only", "imported_turn"  # which an earlier import may lack
 
 
 class Unwritten(NamedTuple):
@@ -40,6 +40,7 @@ class ExistingEntries:
         self._events = (event for event in store.audit.replay(conversation) if "key" in event.data)
         self.count = 0
         self.ids_by_turn: defaultdict[int, list[str]] = defaultdict(list)
+        self.ids: dict[str, str] = {}  # by those that the entries have in the file
 
     def new(self, entries: Iterable[ParsedEntry]) -> Iterator[Unwritten]:
         """The entries that follow those that are stored."""
@@ -77,6 +78,8 @@ class ExistingEntries:
         if not same:
             raise self._conflict("was imported from another file, or this one has changed here")
         self.count += 1
+        if entry.id:
+            self.ids[entry.id] = event.data["id"]
         if entry.turn is not None:
             self.ids_by_turn[entry.turn].append(event.data["id"])
 

@@ -9,15 +9,19 @@ from datetime import datetime, timedelta
 from hashlib import sha256
 from typing import IO, Any
 
+from cachetools import LRUCache
+
 from ebbstore import Attachment, InvalidInput, Meta, Value
-from ebbstore.domain.records import PURPOSES
 from ebbstore.importers.parsing import ParsedEntry, ParseState, Record, Spilled
 from ebbstore.integrations.core import session_items
 from ebbstore.toolkit import MAX_META, MAX_TITLE, check_meta, check_name, check_time, json_size
+from ebbstore.toolkit.entries import PURPOSES
+from ebbstore.toolkit.questions import first_words
 
 FORMAT, VERSION = "ebbstore.export", 1
 
 _IN_MEMORY = 2**20
+_TURNS = 4  # a turn's copies of its answer come within it, or early in the next
 _ROLES = {"submission": "user", "stream": "assistant"}
 
 
@@ -35,6 +39,7 @@ class Export:
             raise InvalidInput("This export is of another version. Upgrade ebbstore to read it.")
         self.has_many = header.get("owner") is not None
         self._at = _time(header.get("at"))
+        self._answers = LRUCache[str, dict[str, str]](_TURNS)  # by turn, its streams' texts by id
 
     def entries(
         self, pattern: str, of_thread: Callable[[str], str]
@@ -78,6 +83,8 @@ class Export:
         }
         if record.get("paused") is True:
             self._state.paused.add(name)
+        if record.get("schedules"):
+            self._state.skip("conversation's schedules")
         if record.get("holds"):
             self._state.skip("legal hold")
         if record.get("erase_at"):
@@ -95,22 +102,25 @@ class Export:
             case {"kind": "submission" | "stream" as kind, "values": int(count)}:
                 name = _ROLES[kind]
                 marks = {"imported_from": kind, "imported_state": record.get("state")}
-                marks |= {"imported_id": record.get("id")} if kind == "submission" else {}
             case _:
                 raise InvalidInput('This entry has no valid "kind" and "values".')
         at, meta = _time(record.get("at")), check_meta(record.get("meta"))
-        if source := _source_of_question(record, meta):
-            marks = {"imported_repeats": source}
+        id = _id(record, "id") if kind in _ROLES else None
+        if (turn := id if kind == "submission" else _id(record, "submission")) and marks:
+            marks["imported_turn"] = turn
         entry = ParsedEntry(kind == "output", check_name(name, "Its role or tool"), "", at, None)
         entry = replace(
-            entry, hidden=record.get("retracted") is True, notes=check_meta(record.get("notes"))
+            entry,
+            hidden=record.get("retracted") is True,
+            notes=check_meta(record.get("notes")),
+            id=id,
         )
         if not count:
             self._state.skip("stream with no message")
         for slot in range(count):
             if slot:
                 meta, marks = None, {"imported_from": "attachment"}
-                entry = replace(entry, notes=None)
+                entry = replace(entry, notes=None, id=None)
             line = self._take("value")
             if line.get("expired") is True:
                 self._state.skip("expired value, left as a preview")
@@ -118,7 +128,24 @@ class Export:
                 yield replace(entry, value=value, meta=self._marked(meta, own))
             else:
                 whole = replace(entry, value=self._value(line), keep=self._keep(line))
-                yield replace(whole, meta=self._marked(meta, marks))
+                if kind == "stream" and turn and id and isinstance(whole.value, str):
+                    self._answers.setdefault(turn, {})[id] = whole.value
+                repeats = self._source(record, meta, whole.value) if kind == "message" else None
+                yield replace(whole, meta=self._marked(meta, marks), repeats=repeats)
+
+    def _source(self, record: Record, meta: Meta | None, value: object) -> str | None:
+        """The submission or stream whose words a message repeats, by its id in the export."""
+        repeats, turn = _id(record, "repeats"), _id(record, "submission")
+        if repeats == "answer":
+            # With no turn to stand for all of an answer's streams, it takes the one with its words.
+            streams = self._answers.get(turn or "", {})
+            words = first_words(value)
+            holders = [id for id, text in streams.items() if words in text] or [*streams]
+            return holders[-1] if holders else None
+        note = (meta or {}).get(session_items.MARK)
+        # In format 2, a question's marker named only its turn.
+        is_marker = isinstance(note, dict) and "question" in note and "follow_up" not in note
+        return repeats or (turn if is_marker else None)
 
     def _marked(self, meta: Meta | None, marks: Meta) -> Meta | None:
         if not marks:
@@ -170,11 +197,8 @@ class Export:
             raise InvalidInput("The value that ends here does not match its size and SHA-256.")
 
 
-def _source_of_question(record: Record, meta: Meta | None) -> object:
-    """The submission that a history's marker stands for. It becomes a message with a new id."""
-    note = (meta or {}).get(session_items.MARK)
-    is_marker = isinstance(note, dict) and "question" in note
-    return is_marker and (record.get("repeats") or record.get("submission"))
+def _id(record: Record, field: str) -> str | None:
+    return None if record.get(field) is None else check_name(record[field], field)
 
 
 def _part(record: Record) -> bytes:

@@ -109,6 +109,7 @@ class _Import:
         self._stored: dict[int, list[str]] = {}
         self._written: defaultdict[int, list[str]] = defaultdict(list)
         self._retracted: set[str] = set()
+        self._ids: dict[str, dict[str, str]] = {}  # by conversation, and then by the file's id
 
     def read(self, file: Path, name: str | None, skip_damaged: bool) -> None:
         with closing(self._entries(file, name, skip_damaged)) as entries:
@@ -119,7 +120,7 @@ class _Import:
                     pickle.dump(new, self._spool)
                     self._new[conversation] += 1
                 self._already += stored.count
-                self._stored = stored.ids_by_turn
+                self._stored, self._ids[conversation] = stored.ids_by_turn, stored.ids
                 self._plan_details(conversation, is_first=not stored.count)
 
     def _plan_details(self, conversation: str, *, is_first: bool) -> None:
@@ -221,7 +222,8 @@ class _Import:
         full, run = self._spool.tell() + _BATCH_BYTES, list[tuple[str, ParsedEntry]]()
         while self._done < end and self._spool.tell() < full:
             key, entry = self._take()
-            if entry.rewind:  # it needs the ids of those before it
+            # These need the ids of those before them.
+            if entry.rewind or (entry.repeats and entry.repeats not in self._ids[conversation]):
                 self._append(conversation, run)
                 run = []
             run.append((key, entry))
@@ -237,7 +239,8 @@ class _Import:
         left = _ids(self._stored, retracts) + _ids(self._written, retracts)
         # Not those of an earlier import, which the app may have retracted for its own reasons.
         resumed = _ids(self._written, restores)
-        new = [_new(*each) for each in run]
+        ids = self._ids[conversation]
+        new = [_new(key, entry, ids.get(entry.repeats or "")) for key, entry in run]
         appended = self._store.conversations.append(
             conversation, new, retract=left, restore=resumed
         )
@@ -245,6 +248,8 @@ class _Import:
         self._retracted.difference_update(resumed)
         for written, (_, entry) in zip(appended.entries, run, strict=True):
             self._outputs[entry.is_output] += 1
+            if entry.id:
+                ids[entry.id] = written.id
             if entry.turn is not None:
                 self._written[entry.turn].append(written.id)
             if entry.notes is not None:
@@ -259,10 +264,10 @@ class _Import:
         return new.key, new.entry
 
 
-def _new(key: str, entry: ParsedEntry) -> NewEntry:
+def _new(key: str, entry: ParsedEntry, repeats: str | None) -> NewEntry:
     role, tool = (None, entry.name) if entry.is_output else (entry.name, None)
     return NewEntry(
-        entry.value, role, tool, entry.meta, key, entry.at, entry.keep, None, entry.hidden
+        entry.value, role, tool, entry.meta, key, entry.at, entry.keep, None, entry.hidden, repeats
     )
 
 

@@ -61,6 +61,8 @@ class ParsedEntry:
     notes: Meta | None = None
     hidden: bool = False
     keep: timedelta | None = None
+    id: str | None = None  # in the file, if another entry may repeat it
+    repeats: str | None = None  # the `id` of an earlier one
 
     def revised(self, **changes: Any) -> "ParsedEntry":
         """Use it for whatever is read in another way than 0.1.0 read it."""

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from ebbstore import AsyncStore, Entry, Ref
+from ebbstore.domain.records import PURPOSES as PURPOSES
 from ebbstore.domain.text import from_json
 
 PAGE = 500

@@ -159,3 +159,12 @@ def test_never_to_erase_survives_an_export_and_an_import(store, export, tmp_path
     with Store(tmp_path / "other.db", retention=Retention(conversations=LONG)) as other:
         import_file(other, export("--owner", "ada"))
         assert [bool(each.erase_at) for each in other.conversations.list()] == [False, True]
+
+
+def test_an_export_has_a_chat_s_schedules_and_an_import_starts_none(store, other, export):
+    store.schedules.set("digest", "c", "Sum up my day", cron="0 9 * * *", tz="Europe/Paris")
+    store.schedules.set("theirs", "d", "Not for her", cron="0 9 * * *")
+    text = (path := export("c")).read_text()
+    assert "Sum up my day" in text and "Europe/Paris" in text and "Not for her" not in text
+    assert import_file(other, path).skipped == {"conversation's schedules": 1}
+    assert other.schedules.list() == []

@@ -436,8 +436,9 @@ def test_the_host_may_use_the_conversation_too(store):
     assert len(ask(graph)) == 8
     store.conversations.retract("chat", said(store)[2].id)
     left = saver.get_tuple(thread()).checkpoint["channel_values"]["messages"]
-    assert [m.type for m in left] == ["human", "human", "ai", "human", "ai", "tool", "ai"]
-    assert "removed" in left[1].content  # the call, whose result has gone with it
+    assert [m.type for m in left] == ["human", "ai", "tool", "ai"] * 2
+    assert "removed" in left[1].content and left[2] == first[2]
+    assert [(c["id"], c["args"]) for c in left[1].tool_calls] == [(left[2].tool_call_id, {})]
 
 
 @pytest.mark.anyio

@@ -16,7 +16,9 @@ from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.projections.aggregates import First
+from ebbstore.projections.view import slices
 
+_REPEATED = "submission", "stream"
 _REPEATING = sorted(topics_of(MessageAppended, VisibilityChanged))
 
 
@@ -26,12 +28,29 @@ def to_show(name: str, ids: Sequence[object], fence: Fence | None = None) -> Nee
 
 
 def show(
-    tx: Transaction, name: str, ids: Sequence[str], fence: Fence | None = None, *, visible: bool
+    tx: Transaction,
+    name: str,
+    ids: Sequence[str],
+    fence: Fence | None = None,
+    *,
+    visible: bool,
+    imports: bool = False,
 ) -> None:
-    """Hide or restore entries, and with a submission or a stream the messages that repeat it."""
+    """Hide or restore entries, and with a submission or a stream the messages that repeat it.
+
+    With `imports` it takes a read, to tell the messages that an import has made of those.
+    """
     author = submissions.owned(tx, fence).id if fence else None
-    for id, first in show_as(tx, name, ids, visible=visible, submission=author).items():
-        if first.kind in ("submission", "stream"):
+    changed = show_as(tx, name, ids, visible=visible, submission=author)
+    messages = [id for id, first in changed.items() if first.kind == "message" and imports]
+    imported = {
+        event.originator_id
+        for some in slices(messages)
+        for event in tx.repository.value_events(some)
+        if (getattr(event, "meta", None) or {}).get("imported_from") in _REPEATED
+    }
+    for id, first in changed.items():
+        if first.kind in _REPEATED or id in imported:
             following = _repeating(tx, id, first, hidden=visible)
             show_as(tx, name, following, visible=visible, submission=author, because=id)
 

@@ -30,6 +30,7 @@ class MarkedEntry(NamedTuple):
     at: datetime
     note: Meta
     turn: str | None
+    is_output: bool
 
 
 class EntrySpec(NamedTuple):
@@ -86,7 +87,9 @@ class Journal(History, ABC):
     def add(self, entry: Entry) -> None:
         assert entry.ref and entry.meta
         name, note = entry.tool or entry.role or "", entry.meta[self.MARK]
-        item = MarkedEntry(entry.id, name, entry.ref, entry.at, note, entry.submission)
+        item = MarkedEntry(
+            entry.id, name, entry.ref, entry.at, note, entry.submission, bool(entry.tool)
+        )
         if "commit" not in note:
             self.add_entry(item)
             return

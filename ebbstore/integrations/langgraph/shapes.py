@@ -4,12 +4,13 @@ import copy
 import io
 import marshal
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
-from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages.tool import tool_call
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command, Interrupt, Overwrite, Send
@@ -27,6 +28,7 @@ DEPTH = 12  # messages that lie deeper in a value are stored as part of it
 SIDE_FIELDS = {"artifact": False, "additional_kwargs": True, "response_metadata": True}
 """Where a result may have bulk beside its content, and whether that must be a dict."""
 
+_SPEAKERS = {"ai": AIMessage, "assistant": AIMessage, "system": SystemMessage}
 _IMMUTABLE = {str, bytes, int, float, bool, type(None)}
 _WRAPPERS = {Send: "arg", Overwrite: "value", Interrupt: "value", Command: "update"}
 
@@ -63,27 +65,37 @@ def removed(id: str | None) -> Any:
     return HumanMessage(REMOVED, id=id)
 
 
-def mended(messages: list[Any]) -> list[Any]:
-    """Providers refuse a call with no result, and a result with no call. So a gap takes its pair.
+def redacted(name: str, is_result: bool, id: str | None) -> Any:
+    """Stands for a message of which only the role, or the tool, is left."""
+    if is_result:
+        return ToolMessage(REMOVED, name=name, tool_call_id="", id=id)
+    return _SPEAKERS.get(name, HumanMessage)(REMOVED, id=id)
 
-    A retracted result stays as a notice, and the results of a retracted call go with it.
+
+def mended(messages: list[Any], gaps: Container[int]) -> list[Any]:
+    """Providers refuse a call with no result, and a result with no call. So a gap plays that part.
+
+    A call is made anew from its result, with no arguments. `gaps` are indexes, which all stay.
     """
-    found, unanswered = [], list[str]()
+    found, unanswered, caller = messages.copy(), list[str](), None
     for index, message in enumerate(messages):
         call = _answered(message)
         if call in unanswered:
             unanswered.remove(call)
-        elif call:
-            continue
-        elif unanswered and type(message) is HumanMessage and message.content == REMOVED:
+        elif unanswered and index in gaps:
             later = set(map(_answered, messages[index : index + len(unanswered)]))
-            unanswered.remove(
-                call := next((c for c in unanswered if c not in later), unanswered[0])
-            )
-            message = ToolMessage(REMOVED, tool_call_id=call, id=message.id)
+            call = next((each for each in unanswered if each not in later), unanswered[0])
+            unanswered.remove(call)
+            found[index] = ToolMessage(REMOVED, tool_call_id=call, name=message.name, id=message.id)
+        elif call is not None and caller is not None:
+            if not call:  # it was redacted too
+                message.tool_call_id = call = f"removed_{index}"
+            made = tool_call(name=fields_of(message).get("name") or "tool", args={}, id=call)
+            calls = [*getattr(found[caller], "tool_calls", ()), made]
+            found[caller] = AIMessage(REMOVED, tool_calls=calls, id=found[caller].id)
         elif is_message(message):
             unanswered = [each["id"] for each in fields_of(message).get("tool_calls") or ()]
-        found.append(message)
+            caller = index if index in gaps else None
     return found
 
 

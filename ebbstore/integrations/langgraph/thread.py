@@ -104,6 +104,11 @@ class Thread(Contents):
         spaces = self._checkpoints.values() if ns is None else [self._checkpoints.get(ns, {})]
         return [saved for checkpoints in spaces for saved in checkpoints.values() if saved.shown]
 
+    def id_of_copy(self, source: str) -> str | None:
+        """The id of the message that repeats a submission. In a fork, the two ids differ."""
+        copies = (each.meta or {} for each in self.entries if each.repeats == source)
+        return next((self.ids.get(meta[self.MARK].get("message")) for meta in copies), None)
+
     def has(self, ns: str, id: str) -> bool:
         """Whether this checkpoint is stored, shown or not."""
         saved = self._checkpoints.get(ns, {}).get(id)

@@ -105,17 +105,18 @@ class _Run:
 
     async def answer(self, make: Callable[[list[BaseMessage]], Any]) -> Any:
         turn, attempt = self._turn, self._turn.attempt
-        stopped, stored = await self._saver._threads.use(turn.thread, self._stopped)
+        stopped, stored, is_foreign = await self._saver._threads.use(turn.thread, self._stopped)
+        may_be_cut = bool(stopped) or is_foreign
         new: list[BaseMessage] = []
         found: Any = (
-            await self._graph.aget_state(self.config) if turn.is_replay or stopped else None
+            await self._graph.aget_state(self.config) if turn.is_replay or may_be_cut else None
         )
         if found and found.metadata and found.metadata.get(_TURN) == turn.tries[-1].id:
             self._read, self._state = found.metadata[_READ], found.values
             await self._go_on(found.interrupts)
         else:
             new = [await untold.question(turn.store, attempt.submission, self.sources)]
-            if found and stopped:
+            if found and may_be_cut:
                 # At its checkpoint, since a new input drops the writes that came after that.
                 saved = (
                     await self._graph.aget_state(self._at(found.config))
@@ -138,10 +139,16 @@ class _Run:
     def _at(self, place: RunnableConfig) -> Any:
         return self.config | {"configurable": self.config["configurable"] | place["configurable"]}
 
-    async def _stopped(self, thread: Thread) -> tuple[list[Stopped], set[str]]:
+    async def _stopped(self, thread: Thread) -> tuple[list[Stopped], dict[str, str | None], bool]:
+        """Also whether no turn wrote the thread's end, as after an import."""
         self._turn.require_thread(thread)
         stopped = await self._turn.stopped_before(thread)
-        return stopped, {each.submission.id for each in stopped if each.is_in(thread)}
+        stored = {
+            each.submission.id: thread.id_of_copy(each.submission.id)
+            for each in stopped
+            if each.is_in(thread)
+        }
+        return stopped, stored, any(not entry.submission for entry in thread.entries[-1:])
 
     async def _go_on(self, interrupts: tuple[Interrupt, ...]) -> None:
         """After a wait or a retry."""

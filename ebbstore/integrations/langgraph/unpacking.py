@@ -18,7 +18,7 @@ class Unpacker:
     """Gives new objects each time, since nodes may change them."""
 
     def __init__(self, thread: Contents, serde: SerializerProtocol, lends: bool = False) -> None:
-        self._has_gaps = False
+        self._gaps: set[int] = set()  # the signed numbers of messages that were removed
         self._lends = lends  # to the run that began last
         self._thread, self._serde, self._prints = thread, serde, Fingerprints(serde)
         if thread.read_by is not serde:  # another allowlist may give other objects
@@ -90,13 +90,22 @@ class Unpacker:
         await self._read_ahead(numbers := await self._numbers(runs))
         copiers = self._thread.copiers
         found = [copiers[n]() if n in copiers else await self._message(n) for n in numbers]
-        return shapes.mended(found) if self._has_gaps else found
+        if self._gaps:
+            gaps = {index: signed for index, signed in enumerate(numbers) if signed in self._gaps}
+            found = shapes.mended(found, gaps)
+            self._thread.known |= {self._prints.key(found[i]): gaps[i] for i in gaps}
+        return found
 
     async def _message(self, signed: int) -> Any:
         thread, number = self._thread, abs(signed)
-        if number not in thread.messages or REDACTED in thread.messages[number].note:
-            self._has_gaps = True
-            gap = shapes.removed(thread.ids.get(number) if signed > 0 else None)
+        if not (item := thread.messages.get(number)) or REDACTED in item.note:
+            self._gaps.add(signed)
+            own_id = thread.ids.get(number) if signed > 0 else None
+            gap = (
+                shapes.redacted(item.name, item.is_output, own_id)
+                if item
+                else shapes.removed(own_id)
+            )
             thread.known[self._prints.key(gap)] = signed  # so that a restore fills it everywhere
             return gap
         items = thread.entries_of(number)

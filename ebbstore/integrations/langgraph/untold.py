@@ -36,23 +36,21 @@ def _block(part: Part) -> dict[str, str]:
 async def messages(
     store: AsyncStore,
     stopped: list[Stopped],
-    stored: set[str],
+    stored: dict[str, str | None],
     state: list[Any],
     serde: SerializerProtocol,
     sources: Sources,
 ) -> list[BaseMessage]:
-    """To follow the `state`'s messages. `stored` are the ids of the turns that those have."""
+    """To follow the `state`'s messages. `stored` gives, by turn, its question's id among those."""
     steps = {name: each for one in stopped for name, each in (await one.steps(store)).items()}
-    found: list[BaseMessage] = [_result(call, steps, serde) for call in _unanswered(state)]
+    text = UNFINISHED if stopped else IN_DOUBT  # with no turn, nothing tells what has run
+    found: list[BaseMessage] = [_result(call, steps, serde, text) for call in _unanswered(state)]
     for each in stopped:
         asked = await question(store, each.submission, sources)
-        is_stored = each.submission.id in stored or any(
-            getattr(m, "id", "") == asked.id for m in state
-        )
+        ids = {asked.id, stored.get(each.submission.id) or asked.id}
+        start = next((n for n, m in enumerate(state) if getattr(m, "id", "") in ids), len(state))
+        is_stored = each.submission.id in stored or start < len(state)
         found += [] if is_stored or not each.is_asked else [asked]
-        start = next(
-            (n for n, m in enumerate(state) if getattr(m, "id", "") == asked.id), len(state)
-        )
         said = [str(m.text) for m in state[start:] if isinstance(m, AIMessage)]
         if (start < len(state) or not is_stored) and (text := each.text_after(said)):
             found.append(AIMessage(text))
@@ -69,8 +67,8 @@ def _unanswered(messages: list[Any]) -> list[Any]:
     return []
 
 
-def _result(call: Any, steps: dict[str, Any], serde: SerializerProtocol) -> ToolMessage:
-    text, end = UNFINISHED, call_name("", "", call["id"])[1:]
+def _result(call: Any, steps: dict[str, Any], serde: SerializerProtocol, text: str) -> ToolMessage:
+    end = call_name("", "", call["id"])[1:]
     for name, record in reversed(steps.items()):
         if name.endswith(end) and name.startswith(("tool:", BEGUN)):
             if name.startswith(BEGUN):

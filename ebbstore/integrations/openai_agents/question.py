@@ -35,18 +35,18 @@ async def recall(history: History, markers: Sequence[Entry]) -> list[Item]:
     if lacking := [id for id in ids if id and (id not in shown or shown[id].value is None)]:
         shown |= {each.id: each for each in await store.conversations.fetch(history.name, lacking)}
     imported: dict[str, list[Entry]] = {}
-    if any("imported_repeats" in (each.meta or {}) for each in markers):
+    if not all(each.submission for each in markers):  # they may come from an import
         await history.load()
         imported = _imported(history.timeline)
 
     async def parts(marker: Entry) -> list[Part]:
         meta: Any = marker.meta
-        if entries := imported.get(meta[MARK].get("follow_up") or meta.get("imported_repeats")):
+        if entries := imported.get(meta[MARK].get("follow_up") or marker.repeats or ""):
             return await _imported_parts(store, entries)
         source = shown.get(marker.repeats or marker.submission or "")
         if source and "follow_up" in meta[MARK]:
             return await _follow_up(history, source.id, meta[MARK]["follow_up"])
-        if not source or source.retracted:
+        if not source or source.retracted or source.redacted:
             return [questions.REMOVED]
         if meta[MARK]["bare"]:
             return [questions.as_text(source.value)]
@@ -69,7 +69,7 @@ async def _follow_up(history: History, host: str, digest: str) -> list[Part]:
 
 
 def _imported(timeline: Iterable[Entry]) -> dict[str, list[Entry]]:
-    """The messages that an import made of each submission, by its old id and by its digest."""
+    """The messages that an import made of each submission, by its new id and by its digest."""
     found: dict[str, list[Entry]] = {}
     last: list[Entry] = []
     for entry in timeline:
@@ -77,7 +77,7 @@ def _imported(timeline: Iterable[Entry]) -> dict[str, list[Entry]]:
         if meta.get("imported_from") == "attachment":
             last.append(entry)
         elif meta.get("imported_from") == "submission":
-            last = found[meta.get("imported_id", entry.id)] = [entry]
+            last = found[entry.id] = [entry]
     return found | {_digest(e.ref for e in each if e.ref): each for each in found.values()}
 
 

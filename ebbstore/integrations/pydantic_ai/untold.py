@@ -14,14 +14,19 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from ebbstore import AsyncStore, Submission, ValueExpired
+from ebbstore import AsyncStore, Chunk, Submission, ValueExpired
 from ebbstore.integrations.core.sources import Sources
 from ebbstore.integrations.pydantic_ai import records
 from ebbstore.integrations.pydantic_ai.steps import amend
-from ebbstore.toolkit import Stopped
+from ebbstore.toolkit import ANSWERED, ASKED, Stopped
 from ebbstore.toolkit.questions import REMOVED
 from ebbstore.toolkit.stopped import BEGUN, IN_DOUBT, UNFINISHED
 from ebbstore.toolkit.turn import call_name, tries_of
+
+_CALL, _RESULT = "tool_call", "tool_result"
+_STEPS = BEGUN, "tool:", "approved:"
+_CALLS_REMOVED = "[The tool calls of this turn were removed. They may have taken effect.]"
+_NOT_KEPT = "This call has ended. Its result was not kept."
 
 
 async def prompt(
@@ -58,6 +63,10 @@ async def messages(store: AsyncStore, stopped: Stopped, sources: Sources) -> lis
                     amend(response, decision)
             if results := [_result(call, number, steps, decisions) for call in response.tool_calls]:
                 found.append(ModelRequest(results))
+    if not steps:
+        found += _from_parts(stopped.parts)
+        if any(name.startswith(_STEPS) for name in await stopped.redacted_steps(store)):
+            found.append(ModelResponse([TextPart(_CALLS_REMOVED)]))
     said = [p.content for m in found for p in m.parts if isinstance(p, TextPart)]
     if text := stopped.text_after(said):
         found.append(ModelResponse([TextPart(text)]))
@@ -67,6 +76,40 @@ async def messages(store: AsyncStore, stopped: Stopped, sources: Sources) -> lis
     for message in found:
         message.run_id = run_id
     return found
+
+
+def _from_parts(parts: list[Chunk]) -> list[ModelMessage]:
+    """The responses that had calls, for a fork, which has the answer's parts and no steps."""
+    rounds: list[tuple[ModelResponse, dict[str, dict[str, Any]]]] = []  # with the calls' fates
+    for part in parts:
+        if part.type in ("text", _CALL):
+            if not rounds or any(_RESULT in each for each in rounds[-1][1].values()):
+                rounds.append((ModelResponse([]), {}))
+            response, data = rounds[-1][0], part.data
+            new = (
+                ToolCallPart(data["tool"], data["arguments"], data["call_id"])
+                if part.type == _CALL
+                else TextPart(data.removeprefix("\n\n"))
+            )
+            response.parts = [*response.parts, new]
+        elif rounds and part.type in (_RESULT, ASKED, ANSWERED):
+            rounds[-1][1].setdefault(part.data["call_id"], {})[part.type] = part.data
+            if "arguments" in part.data and part.type == ANSWERED:
+                amend(rounds[-1][0], part.data)
+    found: list[ModelMessage] = []
+    for response, fates in rounds:
+        if results := [_told(c, fates.get(c.tool_call_id, {})) for c in response.tool_calls]:
+            found += response, ModelRequest(results)
+    return found
+
+
+def _told(call: ToolCallPart, fate: dict[str, Any]) -> ToolReturnPart:
+    if result := fate.get(_RESULT):
+        if "error" in result:
+            return records.failure(call, result["error"])
+        return ToolReturnPart(call.tool_name, result["output"] or _NOT_KEPT, call.tool_call_id)
+    is_held = ASKED in fate and not fate.get(ANSWERED, {}).get("approved")
+    return records.failure(call, UNFINISHED if is_held else IN_DOUBT)
 
 
 def _result(
