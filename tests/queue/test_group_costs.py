@@ -26,12 +26,12 @@ class Costs(Counter):
         write, read = source.write, source.read
 
         def counted_write(work):
-            self.local.writing = True
-            self["commits"] += 1
+            # Added at its end, so that `clear` cannot cut a background flush's commit in two.
+            self.local.commit = Counter(commits=1)
             try:
                 return write(work)
             finally:
-                self.local.writing = False
+                self.update(vars(self.local).pop("commit"))
 
         patch.setattr(source, "write", counted_write)
         patch.setattr(source, "read", lambda work: self.update(["reads"]) or read(work))
@@ -46,7 +46,7 @@ class Costs(Counter):
         original = real(step)
 
         def counted(*args):
-            self[name] += anywhere or getattr(self.local, "writing", False)
+            (self if anywhere else getattr(self.local, "commit", Counter()))[name] += 1
             return original(*args)
 
         inject(patch, step, counted)
