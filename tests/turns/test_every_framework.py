@@ -159,7 +159,10 @@ async def test_a_finished_call_needs_its_tool_no_more(astore, provider, handler_
     await finish(astore, waiting.id, handler := handler_with(tools[2:]))
     assert len(happened) == 3 == len(provider.requests)
     assert "read_log" not in str(provider.requests[-1]["tools"])
-    assert await next_prompt(astore, handler, provider) == STORY
+    # Pydantic AI tells the model when tools leave, which these did.
+    notice = "The following tool(s) are no longer available: `read_log`, `send_email`"
+    told = await next_prompt(astore, handler, provider)
+    assert [line for line in told if line != notice] == STORY
 
 
 async def test_the_next_message_works_after_a_stop_at_an_approval(astore, provider, handler_with):

@@ -154,8 +154,10 @@ def _results(message: Meta, parent_run: str | None, objects: Sequence[object]) -
         contents = marked
     elif not run:
         return  # it was merged from several requests, so its prompts may be the user's
-    elif run != parent_run and contents and parts[contents[-1]]["part_kind"] == "user-prompt":
-        contents.pop()  # a resumed run puts the user's own prompt there
-    for index in contents[: len(tools)]:
+    else:
+        if run != parent_run and contents and parts[contents[-1]]["part_kind"] == "user-prompt":
+            contents.pop()  # a resumed run puts the user's own prompt there
+        del contents[len(tools) :]
+    for index in contents:
         if is_bulk(parts[index]["content"]):
             yield Place(["parts", index, "content"], tools[0] if len(set(tools)) == 1 else None)

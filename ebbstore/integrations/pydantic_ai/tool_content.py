@@ -1,6 +1,6 @@
 """Tells a tool's `ToolReturn.content` from the user's prompt, which Pydantic AI stores alike.
 
-Only the private method that makes the part knows, so this wraps it to leave a mark on the object.
+Only the private function that makes the parts knows, so this wraps it to leave a mark on each.
 The mark is no field, so it is neither compared nor serialised.
 """
 
@@ -18,12 +18,13 @@ def is_from_tool(part: object) -> bool:
 
 
 with suppress(ImportError, AttributeError):
-    _maker = import_module("pydantic_ai._tool_execution")._ToolCallProcessor
-    _make = _maker._tool_user_part
+    _maker: Any = import_module("pydantic_ai._tool_execution")
+    _make = _maker.tool_user_parts
 
     @wraps(_make)
     def _marked(*args: Any, **options: Any) -> Any:
-        vars(part := _make(*args, **options))[_MARK] = True
-        return part
+        for part in (parts := _make(*args, **options)):
+            vars(part)[_MARK] = True
+        return parts
 
-    _maker._tool_user_part = _marked
+    _maker.tool_user_parts = _marked
