@@ -101,8 +101,11 @@ def erasure(caller):
 def redaction(caller):
     store = _begin(caller, bucket="bucket")
     with store.streams.start("chat") as writer:
+        caller.acknowledge("start a stream")
         writer.append("It stays, with its chunks.")
-    caller.acknowledge("stream")
+        writer.flush()
+        caller.acknowledge("flush")
+    caller.acknowledge("complete")
     for size in 10, SIDECAR, OBJECT:
         id = store.outputs.record("chat", caller.text(size), tool="read").id
         caller.acknowledge("record")
