@@ -159,10 +159,12 @@ async def test_a_finished_call_needs_its_tool_no_more(astore, provider, handler_
     await finish(astore, waiting.id, handler := handler_with(tools[2:]))
     assert len(happened) == 3 == len(provider.requests)
     assert "read_log" not in str(provider.requests[-1]["tools"])
-    # Pydantic AI tells the model when tools leave, which these did.
-    notice = "The following tool(s) are no longer available: `read_log`, `send_email`"
-    told = await next_prompt(astore, handler, provider)
-    assert [line for line in told if line != notice] == STORY
+    expected = STORY.copy()
+    if handler_with.func.__name__ == "pydantic":  # which tells the model when tools leave
+        expected.insert(
+            -1, "The following tool(s) are no longer available: `read_log`, `send_email`"
+        )
+    assert await next_prompt(astore, handler, provider) == expected
 
 
 async def test_the_next_message_works_after_a_stop_at_an_approval(astore, provider, handler_with):
