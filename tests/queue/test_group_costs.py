@@ -46,7 +46,10 @@ class Costs(Counter):
         original = real(step)
 
         def counted(*args):
-            (self if anywhere else getattr(self.local, "commit", Counter()))[name] += 1
+            if anywhere:
+                self[name] += 1
+            elif hasattr(self.local, "commit"):
+                self.local.commit[name] += 1
             return original(*args)
 
         inject(patch, step, counted)
