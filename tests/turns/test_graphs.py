@@ -4,6 +4,7 @@ import operator
 from typing import Annotated, TypedDict
 
 import pytest
+from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -108,3 +109,13 @@ async def test_what_cannot_work_is_refused(astore):
             await run_turn(given, graph, **options)
     with pytest.raises(InvalidInput, match="needs approval"):
         needs_approval(tool("pay", description="Pays.")(lambda: "paid")).invoke({})
+
+
+async def test_reasoning_streams_beside_the_text(astore):
+    blocks = [{"type": "reasoning", "reasoning": "Light wind."}, {"type": "text", "text": "Sail."}]
+    graph = StateGraph(MessagesState).add_node("think", lambda _: {"messages": [AIMessage(blocks)]})
+    graph = graph.add_edge(START, "think").compile()
+    done = await turn(astore, lambda attempt: run_turn(attempt, graph))
+    text, others = await parts(astore, done.id)
+    assert text == "Sail."
+    assert [(part.type, part.data) for part in others] == [("reasoning", "Light wind.")]

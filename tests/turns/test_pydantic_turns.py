@@ -2,11 +2,12 @@
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolReturn
+from pydantic_ai import Agent, ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolReturn
 from pydantic_ai.exceptions import UnexpectedModelBehavior
+from pydantic_ai.models.function import DeltaThinkingPart, FunctionModel
 
-from ebbstore.integrations.pydantic_ai import EbbConversationStore
-from tests.turns.driving import finish, ops, turn
+from ebbstore.integrations.pydantic_ai import EbbConversationStore, run_turn
+from tests.turns.driving import finish, ops, parts, turn
 from tests.turns.frameworks import Tool, pydantic
 from tests.turns.provider import call, results, story
 
@@ -89,3 +90,16 @@ async def test_a_retry_after_the_save_has_the_turn_once(astore, provider):
     chat = await EbbConversationStore(astore).load("chat", scope="ada")
     assert [m.parts[0].content for m in chat.messages] == ["first", "Ok.", "second", "Ok."]
     assert len(provider.requests) == 2
+
+
+async def test_reasoning_streams_beside_the_text(astore):
+    async def stream(*_):
+        yield {0: DeltaThinkingPart(content="Light ")}
+        yield {0: DeltaThinkingPart(content="wind.")}
+        yield "Sail."
+
+    agent = Agent(FunctionModel(stream_function=stream))
+    done = await turn(astore, lambda attempt: run_turn(attempt, agent))
+    text, others = await parts(astore, done.id)
+    assert text == "Sail." and {part.type for part in others} == {"reasoning"}
+    assert "".join(part.data for part in others) == "Light wind."
