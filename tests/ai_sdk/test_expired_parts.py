@@ -71,13 +71,13 @@ def test_a_request_for_approval_outlasts_its_chunks(open_page, store, clock, run
     clock.advance(minutes=30)
     drain(store)
     page = open_page().call("resumeStream")
-    view = page.until(lambda view: view["messages"][-1].get("metadata", {}).get("waits"))
+    view = page.done()  # which it is at a request for approval
+    assert view["messages"][-1]["metadata"]["waits"]
     deploy, request = parts(view)[-2:]
     assert (deploy["type"], deploy["state"]) == ("tool-deploy", "approval-requested")
     assert deploy["input"] == {} and request["data"]["arguments"] == "{}"
     assert request["data"]["signal"] == store.submissions.get(id).waiting_for
     run(finish, id, agent)
-    page.done()
     view = page.call("resumeStream").done()
     assert [part.get("state", part["type"]) for part in parts(view)[-4:]] == [
         *("output-available", "data-approval_request", "data-approval", "done")
