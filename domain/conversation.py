@@ -36,7 +36,8 @@ def revision_after(event: Event) -> int | None:
     It is a hash and not a count, so that a log which was restored cannot repeat one.
     """
     fields = vars(event)
-    if fields.get("history") or (event.TOPIC in _REVISING and not fields.get("at_once")):
+    is_entry = fields.get("history") is not None
+    if is_entry or (event.TOPIC in _REVISING and not fields.get("at_once")):
         return xxh3_64_intdigest(event.originator_id.encode()) >> 2
     return None
 

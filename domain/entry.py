@@ -86,9 +86,10 @@ class ValueEvent(EntryEvent):
 class Written(EntryAdded, ValueEvent, Marking):
     """The first event of a message or an output.
 
-    `history` marks one of a framework's history. `step` is the name under which its run finds it
-    again, or is empty if it needs none. `repeats` is the id of the submission or stream whose words
-    it holds too, or ANSWER for those of its turn's streams.
+    `history` is True if it was written as a part of a history. It is False for any other that has
+    meta, by which a history may take it for its own. `step` is the name under which its run finds
+    it again, or is empty if it needs none. `repeats` is the id of the submission or stream whose
+    words it holds too, or ANSWER for those of its turn's streams.
     """
 
     submission: str | None = None
@@ -134,6 +135,10 @@ class Header(NamedTuple):
         fields = {"originator_id": id, "timestamp": now, "conversation": conversation}
         signed = {"submission": author[0], "attempt": author[1]} if author else {}
         return {**fields, "at": at or now, "meta": meta, "key": key, **signed}
+
+    def written(self, now: datetime) -> dict[str, Any]:
+        """The fields of a message or an output."""
+        return self.fields(now) | {"history": False} if self.meta else self.fields(now)
 
 
 class Fork(NamedTuple):

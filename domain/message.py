@@ -24,7 +24,7 @@ class Message(EntryAggregate[MessageAppended]):
     @classmethod
     def create(cls, header: Header, now: datetime, value: Measure, role: str) -> Self:
         ref, exact = value.describe(ref_id(header.id))
-        return cls.begin(MessageAppended(role=role, ref=ref, exact=exact, **header.fields(now)))
+        return cls.begin(MessageAppended(role=role, ref=ref, exact=exact, **header.written(now)))
 
     def record(self) -> records.Message:
         made = self.origin

@@ -59,7 +59,7 @@ class ToolOutput(EntryAggregate[OutputRecorded]):
         keep = retention.outputs if keep is None else keep
         expires_at = output_deadline(now, value.size, keep, retention.expire_over)
         ref, exact = value.describe(ref_id(header.id), expires_at)
-        fields = header.fields(now)
+        fields = header.written(now)
         return cls.begin(OutputRecorded(tool=tool, ref=ref, exact=exact, purpose=purpose, **fields))
 
     def expire(self, now: datetime) -> None:
