@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from ebbstore import InvalidInput, NewEntry, NotFound, Stale
+from ebbstore import InvalidInput, NewEntry, NotFound, Stale, Suspended
 from tests.support import noise
 
 
@@ -105,3 +105,24 @@ def test_an_attempt_that_was_claimed_by_hand_and_lost_holds_no_write_up(store):
         "chat", [NewEntry("a", "user", repeats="question")]
     ).entries
     assert (entry.submission, entry.repeats) == (None, None)
+
+
+@pytest.mark.parametrize("has_copy", [False, True])
+def test_the_streams_of_an_answer_go_together_if_it_has_a_copy(store, has_copy):
+    sent = store.submissions.admit("chat", "Q")
+    attempt = store.submissions.claim("worker")
+    with attempt.stream() as first:
+        first.append("A")
+    with pytest.raises(Suspended):
+        attempt.wait_for("go")
+    store.submissions.signal(sent.id, "go", True)
+    attempt = store.submissions.claim("worker")
+    with attempt.stream() as second:
+        second.append("B")
+    store.conversations.append("chat", [NewEntry("ab", "copy", repeats="answer")] * has_copy)
+    attempt.complete()
+    before = shown(store)
+    store.conversations.retract("chat", second.id)
+    assert shown(store) == (["Q"] if has_copy else ["Q", "A"])
+    store.conversations.restore("chat", second.id)
+    assert shown(store) == before

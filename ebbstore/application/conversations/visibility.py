@@ -9,6 +9,7 @@ from ebbstore.domain.conversation_events import VisibilityChanged
 from ebbstore.domain.errors import NotFound
 from ebbstore.domain.event import topics_of
 from ebbstore.domain.message import MessageAppended
+from ebbstore.domain.parts import OF_A_TURN
 from ebbstore.domain.records import ANSWER
 from ebbstore.domain.submission import Fence, Submission
 from ebbstore.infrastructure import new_id
@@ -38,6 +39,7 @@ def show(
 ) -> None:
     """Hide or restore entries, and with a submission or a stream the messages that repeat it.
 
+    An agent's answer goes whole, since its copies are not split as its streams are.
     With `imports` it takes a read, to tell the messages that an import has made of those.
     """
     author = submissions.owned(tx, fence).id if fence else None
@@ -49,6 +51,9 @@ def show(
         for event in tx.repository.value_events(some)
         if (getattr(event, "meta", None) or {}).get("imported_from") in _REPEATED
     }
+    for id in [id for id, first in changed.items() if first.kind == "stream"]:
+        if len(answer := _answer_with(tx, id)) > 1 and _is_an_agents(tx, id, changed[id]):
+            changed |= show_as(tx, name, answer, visible=visible, submission=author)
     for id, first in changed.items():
         if first.kind in _REPEATED or id in imported:
             following = _repeating(tx, id, first, hidden=visible)
@@ -74,7 +79,8 @@ def show_as(
 
 def _repeating(tx: Transaction, id: str, first: First, *, hidden: bool) -> list[str]:
     """The messages that repeat an entry. With `hidden`, those that are hidden only for its sake."""
-    turn = _answered_by(tx, id) if first.kind == "stream" else None
+    is_answer = first.kind == "stream" and _answer_with(tx, id)
+    turn = tx.repository.find(tx.repository.find(id).author) if is_answer else None
     since = turn.origin.entry if turn else first.position
     found: dict[str, bool] = {}
     for event in events_since(tx, first.token, since, _REPEATING):
@@ -87,14 +93,21 @@ def _repeating(tx: Transaction, id: str, first: First, *, hidden: bool) -> list[
     return [each for each, followed in found.items() if followed or not hidden]
 
 
-def _answered_by(tx: Transaction, id: str) -> Submission | None:
-    """The submission whose answer has this stream, unless a later attempt has replaced it."""
+def _answer_with(tx: Transaction, id: str) -> list[str]:
+    """The streams of the answer that has this one. None if a later attempt has replaced it."""
     author = tx.repository.find(id).author
     turn: Submission | None = author and tx.repository.entry(author, "submission")
-    later = turn.stream_id if turn else None
-    while later and later != id:
-        later = tx.repository.find(later).origin.follows
-    return turn if later else None
+    streams, last = [], turn.stream_id if turn else None
+    while last:
+        streams.append(last)
+        last = tx.repository.find(last).origin.follows
+    return streams if id in streams else []
+
+
+def _is_an_agents(tx: Transaction, id: str, first: First) -> bool:
+    """Whether a history has copies of this stream's answer, or may get them."""
+    meta = tx.repository.find(id).origin.meta
+    return OF_A_TURN in (meta or {}) or bool(_repeating(tx, id, first, hidden=False))
 
 
 def events_since(tx: Transaction, token: int, after: int, topics: list[str]) -> Iterator[Any]:
