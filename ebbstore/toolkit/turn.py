@@ -18,7 +18,7 @@ from ebbstore.application.runs import execution
 from ebbstore.application.runs.appending import Append, Change, RunEntry, entry_of
 from ebbstore.application.runs.steps import persisting
 from ebbstore.domain import checks, runs
-from ebbstore.domain.errors import EbbstoreError, InvalidInput
+from ebbstore.domain.errors import EbbstoreError, InvalidInput, StepInDoubt
 from ebbstore.domain.generations import thread_of
 from ebbstore.domain.parts import ANSWERED, ASKED
 from ebbstore.domain.records import Entry, NewEntry, Submission, amend, assemble
@@ -32,6 +32,9 @@ from ebbstore.toolkit.history import History
 from ebbstore.toolkit.stopped import Stopped
 from ebbstore.toolkit.values import clean_name
 from ebbstore.toolkit.withheld import held, released
+
+# The description of a removed tool's stand-in, and the result of a call that it has to run.
+NO_TOOL = "The call was not run: its tool is no longer available."
 
 
 class Recorded(NamedTuple):
@@ -148,6 +151,21 @@ class Turn:
             result = released(entries[0]) if is_result else None
             self._known[name] = Recorded(result, [] if is_result else entries)
         return self._known.get(name)
+
+    async def has_begun(self, name: str) -> bool:
+        """Whether a step is recorded, or is in doubt."""
+        try:
+            return await self.recorded(name) is not None
+        except StepInDoubt:
+            return True
+
+    async def has_taken_up(self, response: object, call_id: str) -> bool:
+        """Whether a call has begun or was asked about. A replay must then come to it again.
+
+        So if a deploy has removed its tool, give it a stand-in, which no model is offered.
+        """
+        is_asked = call_name("approval", response, call_id) in self.approvals.asked
+        return is_asked or await self.has_begun(call_name("tool", response, call_id))
 
     async def result(self, name: str) -> Any:
         """The result of a step that has one, or None."""

@@ -267,16 +267,17 @@ async def test_a_hosted_call_in_an_unusable_response_is_kept(astore):
 
 
 @pytest.mark.sqlite_only
-async def test_a_deploy_that_lacks_a_tool_discards_no_response(astore):
+async def test_a_deploy_that_lacks_a_handoff_discards_no_response(astore):
     runs, seen = [], []
-    tools = [tool("look", runs=runs), deploy(runs)]
-    agent = in_turn(call("look"), call("deploy"), "Done.", seen=seen, tools=tools)
+    calls = call("look"), call("transfer_to_ops"), call("deploy")
+    agent = in_turn(*calls, "Done.", seen=seen, tools=[tool("look", runs=runs)])
+    agent = agent.clone(handoffs=[agent.clone(name="ops", tools=[deploy(runs)])])
     id = (await astore.submissions.admit("chat", "go")).id
     await work(astore, agent)
     await astore.submissions.signal(id, (await astore.submissions.get(id)).waiting_for, True)
-    await failed(astore, agent.clone(tools=tools[:1]), ModelBehaviorError, admit=False)
+    await failed(astore, agent.clone(handoffs=[]), ModelBehaviorError, admit=False)
     await finish(astore, (await astore.submissions.retry(id)).id, agent)
-    assert runs == ["look", "deploy"] and len(seen) == 3
+    assert runs == ["look", "deploy"] and len(seen) == 4
 
 
 @pytest.mark.sqlite_only

@@ -292,3 +292,44 @@ async def test_a_large_result_is_a_preview_that_the_model_can_read_on(
     assert preview in await next_prompt(astore, handler, provider)
     assert (await astore.stats()).value_bytes < 1.2 * len(LOG)
     assert (await parts(astore, done.id))[1][1].data["output"].endswith("line 9999\n")
+
+
+@pytest.mark.parametrize("which", [0, -1], ids=["first", "last"])
+@pytest.mark.parametrize("restored", [None, 0, -1])
+async def test_an_answer_that_waited_is_retracted_and_restored_whole(
+    astore, provider, handler_with, which, restored
+):
+    provider.script = ops_script
+    await turn(astore, handler := handler_with(ops(lambda _: None)))
+    streams = [e.id for e in await astore.conversations.timeline("chat") if e.kind == "stream"]
+    assert len(streams) == 2
+    await astore.conversations.retract("chat", streams[which])
+    if restored is not None:
+        await astore.conversations.restore("chat", streams[restored])
+    said = "" if restored is None else ANSWER
+    assert await page(astore) == [("user", "go"), ("assistant", said)]
+    prompt = await next_prompt(astore, handler, provider)
+    assert "\n\n".join(each for each in prompt if each in ANSWER) == said
+
+
+@pytest.mark.parametrize("answer", [True, False, {"approved": True, "arguments": {"version": 2}}])
+@pytest.mark.parametrize("left", [2, 0], ids=["others stay", "none stays"])
+async def test_a_tool_that_awaits_approval_may_be_removed(
+    astore, provider, handler_with, answer, left
+):
+    happened, provider.script = [], ops_script
+    waiting = await parked(astore, handler_with(tools := ops(happened.append)))
+    done = await finish(astore, waiting.id, handler := handler_with(tools[:left]), answer)
+    assert (done.state, len(provider.requests)) == ("completed", 3)
+    assert sorted(happened) == ["read_log", "send_email"]
+    assert "deploy" not in str(provider.requests[-1].get("tools"))
+    text, typed = await parts(astore, done.id)
+    assert text == ANSWER and "error" in typed[-1].data
+    assert [p.type for p in typed[4:]] == [
+        "tool_call",
+        "approval_request",
+        "approval",
+        "tool_result",
+    ]
+    prompt = await next_prompt(astore, handler, provider)
+    assert (prompt[:8], prompt[-1]) == (STORY[:8], "All done.")

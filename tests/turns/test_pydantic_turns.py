@@ -7,7 +7,7 @@ from pydantic_ai.exceptions import UnexpectedModelBehavior
 from pydantic_ai.models.function import DeltaThinkingPart, FunctionModel
 
 from ebbstore.integrations.pydantic_ai import EbbConversationStore, run_turn
-from tests.turns.driving import finish, ops, parts, turn
+from tests.turns.driving import finish, ops, parts, turn, work
 from tests.turns.frameworks import Tool, pydantic
 from tests.turns.provider import call, results, story
 
@@ -103,3 +103,14 @@ async def test_reasoning_streams_beside_the_text(astore):
     text, others = await parts(astore, done.id)
     assert text == "Sail." and {part.type for part in others} == {"reasoning"}
     assert "".join(part.data for part in others) == "Light wind."
+
+
+async def test_a_deferred_call_gets_its_result_after_its_tool_was_removed(astore, provider):
+    async def ask_the_harbour() -> str:
+        raise CallDeferred
+
+    provider.replies(call("ask_the_harbour"), "Done.")
+    id = (await astore.submissions.admit("chat", "go")).id
+    await work(astore, pydantic(provider.url, [Tool(ask_the_harbour)]))
+    await finish(astore, id, pydantic(provider.url), "berth 4")
+    assert "berth 4" in story(provider.prompt) and (await parts(astore, id))[0] == "Done."

@@ -135,7 +135,7 @@ class ToolSteps:
         place, id = self._place(tool, arguments, options)
         signal, name = call_name("approval", place, id), call_name("tool", place, id)
         marks, approvals = tool.metadata or {}, self.turn.approvals
-        if signal in approvals.asked or (_ASKS in marks and not await self._has_begun(name)):
+        if signal in approvals.asked or (_ASKS in marks and not await self.turn.has_begun(name)):
             if not (decision := approvals.decided.get(signal)):
                 about = {"call_id": id, "tool": tool.name, "arguments": _json(arguments)}
                 self.asking[signal] = {"signal": signal, **about}
@@ -177,12 +177,6 @@ class ToolSteps:
             self.repeats[task + id] += 1
             id = f"{id}-{self.repeats[task + id]}"
         return _digest(task), id
-
-    async def _has_begun(self, name: str) -> bool:
-        try:
-            return await self.turn.recorded(name) is not None
-        except StepInDoubt:
-            return True
 
     def _record(self, result: Any) -> object:
         """A plain result is its text, so that the step and the history share one value."""

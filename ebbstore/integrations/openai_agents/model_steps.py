@@ -14,12 +14,11 @@ from ebbstore.integrations.openai_agents.guardrails import Guardrails
 from ebbstore.integrations.openai_agents.items import meta_of
 from ebbstore.integrations.openai_agents.turn_session import RESPONSE, TurnSession
 from ebbstore.toolkit import Turn
-from ebbstore.toolkit.turn import call_name
+from ebbstore.toolkit.turn import NO_TOOL, call_name
 
 in_tool: ContextVar[bool] = ContextVar("ebbstore tool call", default=False)
 """An agent that runs as a tool inherits the run's models, but is a part of that tool's step."""
 
-REMOVED_TOOL = "Only its recorded calls are replayed."  # its description. No model is offered it
 _ENDS = "response.completed", "response.incomplete"
 # What a response may ask the run to do.
 _REQUESTS = (
@@ -170,7 +169,7 @@ def _tokens(usage: Any) -> tuple[object, ...]:
 def _offered(arguments: Iterable[Any]) -> tuple[Any, ...]:
     """A request's arguments, without the tools that stand for removed ones."""
     return tuple(
-        [t for t in each if getattr(t, "description", None) != REMOVED_TOOL]
+        [t for t in each if getattr(t, "description", None) != NO_TOOL]
         if isinstance(each, list)
         else each
         for each in arguments

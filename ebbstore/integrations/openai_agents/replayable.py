@@ -12,12 +12,12 @@ from ebbstore import InvalidInput
 from ebbstore.integrations.openai_agents.approvals import Approvals
 from ebbstore.integrations.openai_agents.guardrails import Guardrails
 from ebbstore.integrations.openai_agents.model_steps import (
-    REMOVED_TOOL,
     RecordedModel,
     RecordedProvider,
     Responses,
 )
 from ebbstore.integrations.openai_agents.tool_steps import ToolSteps
+from ebbstore.toolkit.turn import NO_TOOL
 
 # These run on the provider's side, so their results are a part of the model's response.
 _HOSTED = (
@@ -64,9 +64,9 @@ class Replayable:
             return [self._tool(tool) for tool in await original.get_mcp_tools(run_context)]
 
         async def get_all_tools(run_context: RunContextWrapper[Any]) -> list[Tool]:
-            """A deploy may have removed or disabled a tool whose call has ended."""
+            """A deploy may have removed or disabled a tool whose call is under way or over."""
             tools = await type(agent).get_all_tools(agent, run_context)
-            gone = await self._tools.finished_tools() - {tool.name for tool in tools}
+            gone = await self._tools.needed_tools() - {tool.name for tool in tools}
             return tools + [self._tool(_removed(name)) for name in sorted(gone)]
 
         vars(agent)["get_mcp_tools"] = get_mcp_tools
@@ -115,9 +115,9 @@ class Replayable:
 
 def _removed(name: str) -> FunctionTool:
     async def invoke(*_: object) -> None:
-        raise agents.ModelBehaviorError(f"Tool {name} not found in the agent.")
+        """ToolSteps answers for it."""
 
-    return FunctionTool(name, REMOVED_TOOL, {}, invoke, strict_json_schema=False)
+    return FunctionTool(name, NO_TOOL, {}, invoke, strict_json_schema=False)
 
 
 def _not_replayable(what: str) -> InvalidInput:

@@ -33,7 +33,7 @@ from ebbstore.integrations.openai_agents.stand_ins import WITHHELD_RESULT
 from ebbstore.integrations.openai_agents.turn_session import TurnSession
 from ebbstore.toolkit import wrong_type
 from ebbstore.toolkit.stopped import IN_DOUBT
-from ebbstore.toolkit.turn import Turn, call_name
+from ebbstore.toolkit.turn import NO_TOOL, Turn, call_name
 
 _ONCE = "_ebbstore_once"
 _SMALL = 4096
@@ -82,25 +82,19 @@ class ToolSteps:
 
     async def has_begun(self, call_id: str) -> bool:
         """Whether this call of the current response has a result, is in doubt or has started."""
-        if (name := self._name(call_id)) in self._begun:
-            return True
-        try:
-            return await self._turn.recorded(name) is not None
-        except StepInDoubt:
-            return True
+        return (name := self._name(call_id)) in self._begun or await self._turn.has_begun(name)
 
-    async def finished_tools(self) -> set[str]:
-        """The names of the tools whose calls a replay of the next or this response has ended."""
-        names = set()
+    async def needed_tools(self) -> set[str]:
+        """The names of those whose calls a replay of the next or this response must come to."""
         number, saved = await self._responses.next_recorded()
         following = saved["response"]["output"] if saved else []
-        for at, items in (self._responses.count, self._responses.last or []), (number, following):
-            for made in filter(None, map(call_made, items)):
-                with suppress(StepInDoubt):
-                    if not await self._turn.recorded(call_name("tool", at, made.id)):
-                        continue
-                names.add(made.tool)
-        return names
+        responses = (self._responses.count, self._responses.last or []), (number, following)
+        return {
+            made.tool
+            for at, items in responses
+            for made in filter(None, map(call_made, items))
+            if await self._turn.has_taken_up(at, made.id)
+        }
 
     async def settle(self) -> None:
         """The SDK does not wait for the calls that it cancels, and these have had their effect."""
@@ -116,9 +110,7 @@ class ToolSteps:
                     saved = found.entries[0].value if found.entries else found.result
                 else:
                     self._begun.add(name)
-                    if (
-                        once
-                    ):  # beforehand, since after a crash and an abort nobody is left to say it
+                    if once:  # beforehand, since after a crash nobody may be left to say it
                         doubt = _item(tool, context, IN_DOUBT, True)
                         await self._session.add_notice(doubt, starts=name)
                     _, saved = live = await _invoke(tool, context, arguments)
@@ -202,6 +194,8 @@ class _Invoker(sdk._FailureHandlingFunctionToolInvoker):
 
 
 async def _invoke(tool: FunctionTool, context: ToolContext[Any], arguments: str) -> tuple[Any, Any]:
+    if tool.description == NO_TOOL:
+        return NO_TOOL, {"error": NO_TOOL}
     token = in_tool.set(True)
     try:
         ended = await sdk._invoke_function_tool_with_metadata(

@@ -21,7 +21,7 @@ from ebbstore.integrations.pydantic_ai.previews import Previewing, reader_tools
 from ebbstore.integrations.pydantic_ai.records import KIND
 from ebbstore.toolkit import Turn, wrong_type
 from ebbstore.toolkit.stopped import IN_DOUBT
-from ebbstore.toolkit.turn import call_name
+from ebbstore.toolkit.turn import NO_TOOL, call_name
 
 _ONCE = "ebbstore_once"
 
@@ -63,15 +63,11 @@ class Steps(AbstractCapability[Any]):
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
         return _Replaying(toolset, self) if self.turn.is_replay else None
 
-    async def finished_tools(self) -> set[str]:
-        """Those that the next response called, if that is recorded and so are their results."""
+    async def needed_tools(self) -> set[str]:
+        """The names of those whose calls a replay of the next response must come to."""
         number, saved = await self.next_recorded()
-        return {
-            call.tool_name
-            for call in (records.load(saved).tool_calls if saved else ())
-            for kind in ("tool", "approved")
-            if await self._has_ended(call, call_name(kind, number, call.tool_call_id))
-        }
+        calls = records.load(saved).tool_calls if saved else ()
+        return {c.tool_name for c in calls if await self.turn.has_taken_up(number, c.tool_call_id)}
 
     async def prepare_tools(
         self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
@@ -133,6 +129,8 @@ class Steps(AbstractCapability[Any]):
             raise errors.ApprovalRequired  # its answer binds, whatever the tool's rule says now
 
         async def invoke() -> object:
+            if tool_def.description == NO_TOOL:
+                return {KIND: "failed", "text": NO_TOOL}
             try:
                 live.append(await handler(args))
             except errors.ToolRetryError as error:
@@ -233,14 +231,14 @@ class Steps(AbstractCapability[Any]):
 
 @dataclass
 class _Replaying(WrapperToolset[Any]):
-    """Stands in for the tools that a deploy has removed, so that their finished calls replay."""
+    """Stands in for the tools that a deploy has removed, so that their calls replay."""
 
     steps: Steps
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await super().get_tools(ctx)
-        removed = await self.steps.finished_tools() - tools.keys()
-        stand_ins = [Tool.from_schema(dict, name, "", {"type": "object"}) for name in removed]
+        removed = await self.steps.needed_tools() - tools.keys()
+        stand_ins = [Tool.from_schema(dict, name, NO_TOOL, {"type": "object"}) for name in removed]
         return tools | await FunctionToolset[Any](stand_ins, max_retries=1).get_tools(ctx)
 
 
