@@ -267,6 +267,14 @@ def cuts(sql: Connection, token: int, size: int) -> list[int]:
     return [position for (position,) in sql.all(query, (size, token))]
 
 
+def ask_last(sql: Connection, token: int) -> Answer[Page]:
+    """A conversation's last page."""
+    where = "token = ? ORDER BY last_position DESC LIMIT 1"
+    columns = f"token, {_columns('p', lazy=sql.IS_LOCAL)}, {Keyring.wrapped_of('p.token')}"
+    answer = sql.ask(f"SELECT {columns} FROM pages p WHERE {where}", (token,))
+    return lambda: next(iter(load(sql, answer())), {})
+
+
 def ends(sql: Connection, tokens: list[int]) -> dict[int, int | None]:
     """Each conversation's last position, or None once it is erased."""
     last = "SELECT max(last_position) FROM pages p WHERE p.token = k.token"

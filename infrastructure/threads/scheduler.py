@@ -1,6 +1,7 @@
 """Runs the tick. It stores no schedule: it sleeps until the earliest deadline in the views."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
@@ -26,6 +27,7 @@ class Scheduler:
         self._tick, self._next_due, self._clock, self._poll = tick, next_due, clock, poll
         self._now: datetime | None = None
         self._alarm: datetime | None = None  # None while it is being read
+        self._noticed: deque[datetime] = deque()  # deadlines that may be earlier
         self._limit = 0.0  # the alarm in real time, for a clock that stands still
         self._stale = self._backing_off = False
         self.loop = Loop("scheduler", self._step, self._failed)
@@ -34,9 +36,9 @@ class Scheduler:
         """A commit wrote this deadline, or ended a hold and so may have made an old one due."""
         alarm = self._alarm
         if deadline and (alarm is None or deadline < alarm):
-            self._stale = True
+            self._noticed.append(deadline)
             self.loop.wake()
-        elif freed:
+        if freed:
             self._stale = True  # seen at the next poll, so a busy queue causes few reads
 
     def _step(self) -> float | None:
@@ -44,6 +46,10 @@ class Scheduler:
             return None
         self._now = None
         self._now = now = self._clock()
+        while self._noticed:
+            deadline = self._noticed.popleft()
+            if self._alarm and not self._backing_off:
+                self._alarm = min(self._alarm, deadline)
         alarm, limit = self._alarm, self._limit - time.monotonic()
         if alarm and now < alarm and limit > 0 and (self._backing_off or not self._stale):
             return min((alarm - now).total_seconds(), self._poll)

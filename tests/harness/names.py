@@ -76,6 +76,7 @@ LIMITS = {
     "watcher unprompted": "infrastructure.database.watcher:_UNPROMPTED",
     "wal bytes": "infrastructure.database.sqlite.session:WAL_BYTES",
     "postgres reconnect": "infrastructure.database.postgres.database:RECONNECT_SECONDS",
+    "postgres unused": "infrastructure.database.postgres.pool:_UNUSED",
     "postgres scrub wait": "infrastructure.database.postgres.database:_SCRUB_SECONDS",
     "postgres clock life": "infrastructure.database.postgres.database:_CLOCK_LIFE",
     "postgres lock wait": "infrastructure.database.postgres.session:LOCK_WAIT",

@@ -105,7 +105,7 @@ def test_using_the_library_loads_no_command_line_library_and_no_extra(tmp_path):
         print(*{name.partition(".")[0] for name in sys.modules})
     """
     loaded = set(output_of(code, os.fspath(tmp_path / "store.db")).split())
-    unwanted = "typer click rich jinja2 psycopg psycopg_pool obstore starlette sse_starlette agents"
+    unwanted = "typer click rich jinja2 psycopg obstore starlette sse_starlette agents"
     assert "eventsourcing" in loaded
     assert not loaded & set(unwanted.split())
 

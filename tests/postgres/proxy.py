@@ -48,6 +48,7 @@ class Proxy:
         self.trips = []  # the statements of each round trip
         self.drop_notices = False
         self.refusing = False
+        self.delays_lone_commits = False  # until the client's next request
         self._hooks = []
         self._links = []
         self._mute = set()
@@ -142,6 +143,9 @@ class Proxy:
                 elif kind == b"B":
                     statements.append(prepared[fields[1]])
                 elif kind == b"S":
+                    if statements == ["COMMIT"] and self.delays_lone_commits:
+                        statements = []
+                        continue
                     # A client that does not wait for the answer makes no round trip.
                     if statements and not statements[-1].startswith(("INSERT", "UPDATE", "DELETE")):
                         self.trips.append(unanswered + statements)

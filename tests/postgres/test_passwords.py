@@ -60,7 +60,7 @@ def test_an_open_store_does_not_repeat_its_password(postgres, proxy, remote, cap
         text += shown(caught.value)
         remote.close()
     assert "127.0.0.1" in text
-    assert "error connecting" in caplog.text
+    assert "Cannot connect to" in caplog.text
     assert postgres.PASSWORD not in text + caplog.text
 
 

@@ -55,7 +55,8 @@ def mapped(source: Reader, name: str, function: Callable[[Entry], Any], load: Lo
             kept = None
             return []
         for start in (before, None) if before else (None,):
-            kept, entries = _catch_up(sql, now, conversation, start)
+            where = sql, now, conversation
+            kept, entries = _catch_up(*where, start) if start else _begin(*where)
             if kept and len(kept.results) + len(entries) == conversation.entries:
                 return entries
         raise damaged_view(repr(name))
@@ -72,27 +73,38 @@ def mapped(source: Reader, name: str, function: Callable[[Entry], Any], load: Lo
     return [*kept.results.values(), *map(function, rest)]
 
 
+def _begin(
+    sql: Connection, now: datetime, conversation: Conversation
+) -> tuple[_History | None, list[Entry]]:
+    ending = pages.ask_last(sql, conversation.token)
+    entries = _after(sql, now, conversation, 0)
+    last = max(ending().items(), default=None)
+    return last and _History(last, 0, _OVERHEAD, {}, {}, {}), entries
+
+
+def _after(sql: Connection, now: datetime, of: Conversation, position: int) -> list[Entry]:
+    rows = entry_rows.between(sql, now, of.token, (position, LARGEST), LARGEST)
+    return reader.fold(sql, now, {of.token: of.id}, rows)
+
+
 def _catch_up(
-    sql: Connection, now: datetime, conversation: Conversation, known: _History | None
+    sql: Connection, now: datetime, conversation: Conversation, known: _History
 ) -> tuple[_History | None, list[Entry]]:
     """What still holds, and the entries that are new or changed. None if it is another log's."""
-    token = conversation.token
-    start = known.last[0] if known else pages.ends(sql, [token]).get(token) or token
+    token, start = conversation.token, known.last[0]
     since = log.events_in(sql, [(token, start, LARGEST)])
     new = [log.fields(event) for position, event in since.items() if position > start]
     if any(topic == events.EntriesRedacted.TOPIC for _, _, topic, _ in new):
         sql.keyring.caches.clear()  # another process did it
         return None, []
-    if start not in since or (known and since[start] != known.last[1]):
+    if since.get(start) != known.last[1]:
         return None, []
     last = max(since), since[max(since)]
-    known = known or _History(last, 0, _OVERHEAD, {}, {}, {})
     changed = _changed(sql, now, token, known, new)
     entries = reader.at(sql, now, conversation, list(changed)) if changed else []
     entries = [entry for entry in entries if not entry.retracted]
     if known.until < last[0]:
-        rows = entry_rows.between(sql, now, token, (known.until, LARGEST), LARGEST)
-        entries += reader.fold(sql, now, {token: conversation.id}, rows)
+        entries += _after(sql, now, conversation, known.until)
     if new or changed or entries:
         results, sizes, expiries = known.results.copy(), known.sizes.copy(), known.expiries.copy()
         size = known.size - sum([sizes.pop(position, 0) for position in changed])

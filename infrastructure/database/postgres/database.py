@@ -14,7 +14,6 @@ from functools import partial
 from hashlib import sha256
 
 import psycopg
-from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
 from ebbstore.domain.errors import EbbstoreError, NotFound, StorageError, StoreClosed
 from ebbstore.infrastructure import logger
@@ -33,14 +32,15 @@ from ebbstore.infrastructure.database.postgres import url as postgres_url
 from ebbstore.infrastructure.database.postgres.errors import (
     Denied,
     Disconnected,
+    Unreachable,
     first_line,
 )
 from ebbstore.infrastructure.database.postgres.locks import TablesInUse, retry_on_lock_timeout
+from ebbstore.infrastructure.database.postgres.pool import Pool
 from ebbstore.infrastructure.database.postgres.session import Session
 from ebbstore.projections.view import T, moment, scalar
 
 RECONNECT_SECONDS = 60.0  # how long a call waits for the server to come back
-_CONNECTIONS = 10
 _CLOCK_LIFE = 10.0  # seconds after which a reader asks for the server's time again
 _LISTEN_RETRY = 1.0
 _SCRUB_SECONDS = 3
@@ -70,25 +70,11 @@ class PostgresDatabase(Database):
         self._beside = threading.BoundedSemaphore(4)  # stalled, they leave connections for reads
         self._listener: Session | None = None
         self._listen_at = float("-inf")
-        self._pool: ConnectionPool[Session] | None = None
-
-    def _new_pool(self) -> ConnectionPool[Session]:
-        name, address = self.name, self._address
-        return ConnectionPool(
-            connection_class=Session,
-            kwargs={**address.options, "autocommit": True},
-            configure=lambda session: session.start(name, address.schema),
-            min_size=1,
-            max_size=_CONNECTIONS,
-            open=True,
-            name="ebbstore",
-            reconnect_timeout=1,  # its own backoff would delay a recovery; callers ask again
-        )
+        self._pool: Pool | None = None
 
     def open(self, migrate: Migrate) -> None:
-        with closing(self._connect()) as session:
-            session.start(self.name, self._address.schema)
-            self._direct, session.keyring = session.direct, self.keyring
+        with closing(self._start()) as session:
+            self._direct = session.direct
             retry_on_lock_timeout(session, lambda session: self._open(session, migrate))
             if not self._read_only:
                 with suppress(Denied, TablesInUse):  # the store works without, and is tried again
@@ -98,13 +84,23 @@ class PostgresDatabase(Database):
                     statistics.purge(session)
                 except StorageError as error:
                     logger.warning("%s", error)
-        self._pool = self._new_pool()
+        self._pool = Pool(self.name, self._start)
+
+    def _start(self) -> Session:
+        session = self._connect()
+        try:
+            session.start(self.name, self._address.schema)
+        except BaseException:
+            session.close()
+            raise
+        session.keyring = self.keyring
+        return session
 
     def _connect(self) -> Session:
         try:
             return self._session_type.connect(**self._address.options, autocommit=True)
         except psycopg.Error as error:
-            raise StorageError(f"Cannot connect to {self.name}: {first_line(error)}") from None
+            raise Unreachable(f"Cannot connect to {self.name}: {first_line(error)}") from None
 
     def _open(self, session: Session, migrate: Migrate) -> None:
         session.begin()
@@ -155,45 +151,21 @@ class PostgresDatabase(Database):
         then, mark = self._clock
         return then + timedelta(seconds=time.monotonic() - mark)
 
-    def _lend(self, work: Callable[[Session], T]) -> T:
+    def _lend(self, work: Callable[[Session], T], *, writes: bool = True) -> T:
         """Run `work`, again on a new connection if the old one is lost."""
-        give_up = None
+        give_up, is_reported = None, False
         while pool := self._pool:
             try:
-                return self._lend_once(pool, work)
-            except (Disconnected, PoolTimeout) as error:
+                return pool.lend(partial(retry_on_lock_timeout, work=work), writes=writes)
+            except (Disconnected, Unreachable) as error:
+                if isinstance(error, Unreachable) and not is_reported:
+                    logger.warning("%s. The call waits, and tries again.", error)
+                    is_reported = True
                 give_up = give_up or time.monotonic() + RECONNECT_SECONDS
                 if time.monotonic() > give_up:
-                    self._connect().close()  # the pool does not say why it has none
                     raise StorageError(f"Cannot reach {self.name}: {error}") from None
-                time.sleep(0.02)
-            except KeyboardInterrupt:
-                # It may have landed inside the pool, and cost that a slot or its lock for good.
-                self._pool = self._new_pool()
-                # Left open, it would hold up the interpreter's exit. Closing it may never return.
-                threading.Thread(None, pool.close, "ebb-closer", daemon=True).start()
-                raise
-            except PoolClosed:
-                continue  # it was replaced, or the store was closed
+                time.sleep(0.02 if isinstance(error, Disconnected) else 0.1)
         raise StoreClosed(f"{self.name} is closed. Open a new Store.")
-
-    def _lend_once(self, pool: ConnectionPool[Session], work: Callable[[Session], T]) -> T:
-        session = pool.getconn(timeout=0.5)
-        try:
-            session.keyring = self.keyring
-            return retry_on_lock_timeout(session, work)
-        except Exception:
-            try:
-                if not session.closed:
-                    session.abort()
-            except EbbstoreError:
-                session.close()
-            raise
-        except BaseException:
-            session.close()
-            raise
-        finally:
-            pool.putconn(session)
 
     def read(self, work: Callable[[Session], T]) -> T:
         def snapshot(session: Session) -> T:
@@ -203,10 +175,10 @@ class PostgresDatabase(Database):
             with suppress(Disconnected):
                 if time.monotonic() - self._clock[1] > _CLOCK_LIFE:
                     self._set_clock(session)
-                session.all("COMMIT")
+                session.end_read()
             return result
 
-        return self._lend(snapshot)
+        return self._lend(snapshot, writes=False)
 
     def write(self, work: Callable[[Connection], T]) -> T:
         return self._commit(work, ordered=True)

@@ -12,6 +12,10 @@ class Disconnected(StorageError):
     """The transaction did not survive, through no fault of its own."""
 
 
+class Unreachable(StorageError):
+    """No connection could be made."""
+
+
 class LockTimeout(StorageError):
     """The transaction stopped waiting for a lock."""
 

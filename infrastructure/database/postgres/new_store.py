@@ -27,9 +27,7 @@ class NewPostgresStore(PostgresDatabase, NewStore):
         self._opened = ExitStack()
 
     def open(self, migrate: Migrate) -> None:
-        self._session = session = self._opened.enter_context(closing(self._connect()))
-        session.start(self.name, self._address.schema)
-        session.keyring = self.keyring
+        self._session = session = self._opened.enter_context(closing(self._start()))
         session.begin()
         self._require_new()  # first without the lock, which a live store's writers need
         session.all("COMMIT")

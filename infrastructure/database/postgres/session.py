@@ -53,6 +53,7 @@ _DURABLE = (
 class Session(Deferring, psycopg.Connection[Any]):
     IS_LOCAL = False
     commits = 0
+    returned_at = 0.0
     direct = False
     is_exclusive = False
     check: Callable[[], None] | None = None
@@ -121,6 +122,12 @@ class Session(Deferring, psycopg.Connection[Any]):
         rows = self.all(query, params)
         self.all("COMMIT")
         return rows
+
+    def end_read(self) -> None:
+        """Nothing depends on the answer, so the next transaction takes it along with its own."""
+        self.send("COMMIT")
+        # A pooler may let go of the server at that answer, in the middle of the next request.
+        self._flush() if self.direct else self.sync()
 
     def require_checked(self) -> None:
         if self.check:
