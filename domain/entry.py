@@ -12,7 +12,8 @@ from eventsourcing.utils import resolve_topic
 from ebbstore.domain.errors import Conflict
 from ebbstore.domain.event import Event
 from ebbstore.domain.records import ANSWER, EntryKind, amend, assemble
-from ebbstore.domain.refs import Meta, Ref, ref_id
+from ebbstore.domain.refs import Meta, Ref, deserialise, is_inline, ref_id
+from ebbstore.domain.text import to_bytes
 
 
 class Mark(NamedTuple):
@@ -77,6 +78,12 @@ class ValueEvent(EntryEvent):
     def refs(self) -> tuple[Ref, ...]:
         """Every ref of this event, by slot."""
         return (self.ref,)
+
+    def value(self) -> Any:
+        """A new object each time, or None if a sidecar has it."""
+        ref = self.ref
+        is_held = is_inline(ref.kind, ref.size)
+        return deserialise(ref.kind, to_bytes(self.exact or ref.preview)) if is_held else None
 
     def holder(self, slot: int = 0) -> str | None:
         """The unsettled submission that keeps this value from expiring."""

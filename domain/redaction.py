@@ -12,14 +12,13 @@ from ebbstore.domain.entry import EntryAdded, ValueEvent, Written
 from ebbstore.domain.event import Event
 from ebbstore.domain.frameworks import REMOVED
 from ebbstore.domain.records import amend
-from ebbstore.domain.refs import Measure, deserialise, is_inline, serialise
+from ebbstore.domain.refs import Measure, is_inline, serialise
 from ebbstore.domain.stream_events import StreamMessageKept
 from ebbstore.domain.submission_events import (
     SubmissionAdmitted,
     SubmissionRequeued,
     SubmissionSettled,
 )
-from ebbstore.domain.text import to_bytes
 
 _TITLE = 16  # characters, from which the start of a text counts as a copy of it
 _FIELD_NAME = re.compile("[a-z_]*")
@@ -102,10 +101,7 @@ def masked(event: Written, texts: Collection[str], is_own: bool) -> Written | No
             value = value.replace(copy, stars)
         return value
 
-    ref, changes = event.ref, dict[str, Any]()
-    if is_inline(ref.kind, ref.size):
-        value = deserialise(ref.kind, to_bytes(event.exact or ref.preview))
-        changes = _valued(event, new) if repr(new := mask(value)) != repr(value) else {}
+    changes = _valued(event, new) if repr(new := mask(old := event.value())) != repr(old) else {}
     if repr(meta := mask(event.meta)) != repr(event.meta):
         changes["meta"] = meta
     return amend(event, **changes) if changes else None

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ebbstore.domain import checks
-from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.entry import EntryEvent
 from ebbstore.projections.bulk import Insert
 from ebbstore.projections.timeline import ENTRIES
@@ -29,6 +28,8 @@ view = View(
     ) WITHOUT ROWID;
     """,
 )
+view.erases("versions", f"entry IN ({ENTRIES})")
+view.erases("aggregates", f"position IN ({ENTRIES})")
 _AGGREGATES = Insert("INSERT INTO aggregates VALUES {?, ?, ?, ?}")
 _VERSIONS = Insert("INSERT INTO versions VALUES {?, ?, ?}")
 
@@ -53,12 +54,6 @@ def add(sql: Sql, position: int, token: int, id: str, version: int, entry: int) 
 @view.on(EntryEvent)
 def _happened(sql: Sql, position: int, event: EntryEvent) -> None:
     add(sql, position, event.token, event.originator_id, event.originator_version, event.entry)
-
-
-@view.on(ConversationErased)
-def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
-    sql.run(f"DELETE FROM versions WHERE entry IN ({ENTRIES})", (event.token,))
-    sql.run(f"DELETE FROM aggregates WHERE position IN ({ENTRIES})", (event.token,))
 
 
 def first(sql: Sql, id: str) -> First | None:

@@ -6,7 +6,6 @@
 from datetime import datetime
 
 from ebbstore.domain.checks import LARGEST
-from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.usage import LedgerOpened, ModelCalled, UsageKept
 from ebbstore.projections.bulk import Insert
 from ebbstore.projections.conversations import owner_hash
@@ -30,6 +29,8 @@ view = View(
     CREATE TABLE ledgers (token INTEGER PRIMARY KEY);
     """,
 )
+view.erases("calls")
+view.erases("ledgers")
 _ADDED = Insert("INSERT INTO calls VALUES {?, ?, ?, ?, ?, ?, ?, ?}")
 _OWNED = "SELECT token FROM conversations WHERE owner_hash = ?"
 
@@ -55,12 +56,6 @@ def _kept(sql: Sql, position: int, event: UsageKept) -> None:
 @view.on(LedgerOpened)
 def _opened(sql: Sql, position: int, event: LedgerOpened) -> None:
     sql.run("INSERT INTO ledgers VALUES (?)", (event.token,))
-
-
-@view.on(ConversationErased)
-def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
-    for table in view.tables:
-        sql.run(f"DELETE FROM {table} WHERE token = ?", (event.token,))
 
 
 def sums(

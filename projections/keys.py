@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.entry import EntryAdded
 from ebbstore.projections import prefixes
 from ebbstore.projections.bulk import Insert
@@ -19,6 +18,7 @@ view = View(
     ) WITHOUT ROWID;
     """,
 )
+view.erases("keys")
 _ADDED = Insert("INSERT INTO keys VALUES {?, ?, ?}")
 
 
@@ -32,11 +32,6 @@ def _added(sql: Sql, position: int, event: EntryAdded) -> None:
         hashed = _hash(sql, event.token, event.key)
         _ADDED.add(sql, (event.token, hashed, position))
         prefixes.add(sql, event.token, hashed)
-
-
-@view.on(ConversationErased)
-def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
-    sql.run("DELETE FROM keys WHERE token = ?", (event.token,))
 
 
 def ask(sql: Sql, keys: Sequence[tuple[int, str]]) -> Answer[dict[tuple[int, str], int | None]]:

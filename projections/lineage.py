@@ -3,7 +3,7 @@
 `source` is the token that it came from. A fork also has a row for each source of its source.
 """
 
-from ebbstore.domain.conversation_events import ConversationErased, ConversationForked, Derived
+from ebbstore.domain.conversation_events import ConversationForked, Derived
 from ebbstore.projections.bulk import Insert
 from ebbstore.projections.view import Sql, View
 
@@ -19,6 +19,7 @@ view = View(
     CREATE INDEX lineage_by_source ON lineage (source);
     """,
 )
+view.erases("lineage")
 _ADDED = Insert("INSERT INTO lineage VALUES {?, ?, ?} ON CONFLICT DO NOTHING")
 
 
@@ -27,11 +28,6 @@ def _derived(sql: Sql, position: int, event: Derived) -> None:
     forked = int(isinstance(event, ConversationForked))
     for source in event.sources:
         _ADDED.add(sql, (event.token, source, forked))
-
-
-@view.on(ConversationErased)
-def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
-    sql.run("DELETE FROM lineage WHERE token = ?", (event.token,))
 
 
 def forked_from(sql: Sql, token: int) -> list[int]:

@@ -1,7 +1,6 @@
 """Where in the log each pause begins and ends, so that a deadline can be confirmed there."""
 
 from ebbstore.domain.conversation_events import (
-    ConversationErased,
     ConversationPaused,
     ConversationResumed,
 )
@@ -18,6 +17,7 @@ view = View(
     ) WITHOUT ROWID;
     """,
 )
+view.erases("pauses")
 
 
 def _changed(sql: Sql, position: int, event: Event) -> None:
@@ -26,11 +26,6 @@ def _changed(sql: Sql, position: int, event: Event) -> None:
 
 view.on(ConversationPaused)(_changed)
 view.on(ConversationResumed)(_changed)
-
-
-@view.on(ConversationErased)
-def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
-    sql.run("DELETE FROM pauses WHERE token = ?", (event.token,))
 
 
 def since(tokens: list[int], position: int) -> Query:

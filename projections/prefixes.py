@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.projections.bulk import Insert
 from ebbstore.projections.view import Answer, Sql, View, numbers
 
@@ -17,6 +16,7 @@ view = View(
     ) WITHOUT ROWID;
     """,
 )
+view.erases("prefixes")
 _ADDED = Insert("INSERT INTO prefixes VALUES {?, ?} ON CONFLICT DO NOTHING")
 
 
@@ -26,11 +26,6 @@ def of(hashed: bytes) -> int:
 
 def add(sql: Sql, token: int, hashed: bytes) -> None:
     _ADDED.add(sql, (token, of(hashed)))
-
-
-@view.on(ConversationErased)
-def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
-    sql.run("DELETE FROM prefixes WHERE token = ?", (event.token,))
 
 
 def ask_used(sql: Sql, hashes: Sequence[tuple[int, bytes]]) -> Answer[set[tuple[int, bytes]]]:

@@ -7,7 +7,6 @@ the answer, or else the one that began the step or the wait.
 from collections.abc import Sequence
 
 from ebbstore.domain import submission_events as events
-from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.entry import Mark, Marking
 from ebbstore.projections import prefixes
 from ebbstore.projections.aggregates import packed
@@ -33,6 +32,8 @@ view = View(
     CREATE INDEX waiters_by_waiter ON waiters (waiter);
     """,
 )
+view.erases("steps", f"submission IN ({ENTRIES})")
+view.erases("waiters", f"waiter IN ({ENTRIES})")
 _SUBMISSION = "(SELECT position FROM aggregates WHERE id = ?)"
 _STEPS = f"INSERT INTO steps VALUES {{{_SUBMISSION}, ?, ?, ?}} ON CONFLICT"
 # A wait keeps its first deadline, and never hides its answer.
@@ -77,12 +78,6 @@ def _stopped_waiting(sql: Sql, position: int, event: events.SubmissionEvent) -> 
 
 view.on(events.SubmissionWoken)(_stopped_waiting)
 view.on(events.SubmissionAborted)(_stopped_waiting)
-
-
-@view.on(ConversationErased)
-def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
-    sql.run(f"DELETE FROM steps WHERE submission IN ({ENTRIES})", (event.token,))
-    sql.run(f"DELETE FROM waiters WHERE waiter IN ({ENTRIES})", (event.token,))
 
 
 def _events(where: str, *params: object) -> Query:

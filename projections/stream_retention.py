@@ -3,7 +3,6 @@
 from datetime import datetime
 
 from ebbstore.domain.conversation_events import (
-    ConversationErased,
     ConversationPinned,
     ConversationUnpinned,
 )
@@ -48,6 +47,7 @@ view = View(
     CREATE INDEX stream_retention_by_due ON stream_retention (due) WHERE {_ARMED};
     """,
 )
+view.erases("stream_retention", IN_CONVERSATION)
 _STARTED = Insert(f"INSERT INTO stream_retention VALUES {{?, ?, ?, ?, 0, {IS_PINNED}}}")
 _CHANGED = Update(
     "stream_retention",
@@ -86,11 +86,6 @@ def _pinned(sql: Sql, position: int, event: ConversationPinned) -> None:
 def _unpinned(sql: Sql, position: int, event: ConversationUnpinned) -> None:
     if not event.remaining:
         sql.run(f"UPDATE stream_retention SET pinned = 0 WHERE {IN_CONVERSATION}", (event.token,))
-
-
-@view.on(ConversationErased)
-def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
-    sql.run(f"DELETE FROM stream_retention WHERE {IN_CONVERSATION}", (event.token,))
 
 
 def of_conversation(sql: Sql, token: int) -> list[Row]:

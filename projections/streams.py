@@ -1,6 +1,5 @@
 """The state of each stream: what fences its writer and ends its followers."""
 
-from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.stream_events import StreamEnded, StreamStarted
 from ebbstore.projections.bulk import Insert, Update
 from ebbstore.projections.timeline import IN_CONVERSATION
@@ -20,6 +19,7 @@ view = View(
     CREATE INDEX streams_live ON streams (token) WHERE state = 'streaming';
     """,
 )
+view.erases("streams", IN_CONVERSATION)
 _STARTED = Insert("INSERT INTO streams VALUES {?, ?, ?, ?, NULL}")
 _ENDED = Update(
     "streams",
@@ -39,11 +39,6 @@ def _started(sql: Sql, position: int, event: StreamStarted) -> None:
 @view.on(StreamEnded)
 def _ended(sql: Sql, position: int, event: StreamEnded) -> None:
     _ENDED.add(sql, event.entry, event.entry, event.STATE.value, event.chunk_count)
-
-
-@view.on(ConversationErased)
-def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
-    sql.run(f"DELETE FROM streams WHERE {IN_CONVERSATION}", (event.token,))
 
 
 def token_of(position: str) -> str:

@@ -5,7 +5,6 @@ an entry's last annotation.
 """
 
 from ebbstore.domain.conversation_events import (
-    ConversationErased,
     EntryAnnotated,
     VisibilityChanged,
 )
@@ -29,6 +28,7 @@ view = View(
     ) WITHOUT ROWID;
     """,
 )
+view.erases("timeline")
 _ADDED = Insert("INSERT INTO timeline VALUES {?, 0, ?, ?, NULL, NULL}")
 _MESSAGES = Update(
     "timeline",
@@ -73,11 +73,6 @@ def _annotated(sql: Sql, position: int, event: EntryAnnotated) -> None:
 def _visibility_changed(sql: Sql, position: int, event: VisibilityChanged) -> None:
     for entry in event.entries:
         _HIDDEN.add(sql, entry, event.token, entry, int(event.HIDES))
-
-
-@view.on(ConversationErased)
-def _erased(sql: Sql, position: int, event: ConversationErased) -> None:
-    sql.run("DELETE FROM timeline WHERE token = ?", (event.token,))
 
 
 def positions(sql: Sql, token: int, after: int, until: int, limit: int) -> list[int]:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import count
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from ebbstore.domain.conversation_events import ConversationErased
 from ebbstore.domain.errors import StoreCorrupt
 from ebbstore.domain.event import Event
 
@@ -93,6 +94,11 @@ class View:
             return handler
 
         return register
+
+    def erases(self, table: str, rows: str = "token = ?") -> None:
+        """An erasure deletes these rows of a table. The parameter is its conversation's token."""
+        statement = f"DELETE FROM {table} WHERE {rows}"
+        self.on(ConversationErased)(lambda sql, _, event: sql.run(statement, (event.token,)))
 
 
 def scalar(sql: Sql, query: str, params: Params = ()) -> Any:

@@ -34,9 +34,8 @@ from ebbstore.application.reading.read_models import (
 )
 from ebbstore.application.reading.replay import LiveLog
 from ebbstore.application.runtime import AsyncRuntime, Runtime
-from ebbstore.application.writing.batches import Batch, BlockingBatch, open_batch
+from ebbstore.application.writing.batches import Batch, BlockingBatch, open_batch, require_no_batch
 from ebbstore.domain import checks
-from ebbstore.domain.errors import InvalidInput
 from ebbstore.domain.event import Event
 from ebbstore.domain.policies import Limits, Retention
 from ebbstore.domain.records import Stats, TickReport
@@ -225,8 +224,7 @@ class AsyncStore:
         progress = guarded(
             checks.function(progress, "progress"), engine.database, "rekey", Access.READ
         )
-        if open_batch(self._runtime):
-            raise InvalidInput("A rekey cannot be part of a batch. Call it outside the block.")
+        require_no_batch(self._runtime, "A rekey")
         engine.transactions.require_writable()
         parts = engine.transactions, engine.erasure, engine.old_objects
         remember = partial(setattr, self, "_key", new)  # for the next time that it is entered

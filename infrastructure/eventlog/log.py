@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from hashlib import sha256
 from itertools import accumulate, islice, pairwise
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from eventsourcing.persistence import Notification
 
@@ -106,7 +106,7 @@ def diverged(position: int) -> Conflict:
     )
 
 
-def _events_of(
+def _pages_of(
     sql: Connection, chained: list[Chained]
 ) -> tuple[dict[int, pages.Page], dict[int, bytes]]:
     """By token, the events that can be read, and the keys of the conversations that have some.
@@ -127,7 +127,7 @@ def stored_page(sql: Connection, after: int) -> tuple[list[Checked], dict[int, s
     faults: dict[int, str] = {}
     if not (chained := chain.read(_current(sql), after, after + 10 * chain.RUN, faults)):
         return [], faults
-    events, keys = _events_of(sql, chained)
+    events, keys = _pages_of(sql, chained)
 
     @cache
     def salts(token: int, is_earlier: bool) -> list[bytes]:
@@ -233,11 +233,20 @@ def page(
     return list(islice(rows, limit))
 
 
+def events_of(
+    sql: Connection, token: int, after: int = 0, topics: Sequence[str] = ()
+) -> Iterator[tuple[int, Any]]:
+    """A conversation's events after a position, each with its own, read a page at a time."""
+    while token and (rows := page(sql, after, LARGEST, token=token, topics=topics)):
+        yield from ((row.position, row.decode()) for row in rows)
+        after = rows[-1].position
+
+
 def _in_order(sql: Connection, after: int, until: int, step: int) -> Iterator[Logged]:
     while after < until:
         if not (chained := chain.read(sql, after, min(after + step, until))):
             raise mapper.unreadable(f"The page after position {after}")
-        events, keys = _events_of(sql, chained)
+        events, keys = _pages_of(sql, chained)
         for position, token, _, _, _ in chained:
             if (event := events[token].get(position)) or keys.get(token) != keyring.ERASED:
                 yield _logged(position, event)

@@ -57,9 +57,7 @@ def shown(
 def rewind(tx: Transaction, name: str, to: str) -> None:
     conversation = tx.conversation(name)
     conversation.require_writable()
-    submissions.release_due(
-        tx, conversation.token
-    )  # or the order of turns would depend on the tick
+    submissions.release_due(tx, conversation.token)  # or the turns' order would depend on the tick
     turns, first = from_turn(tx, conversation, to)
     place = abs(first.place)
     if is_rewound(to, place, visibility.events_since(tx, conversation.token, place, _REWINDING)):

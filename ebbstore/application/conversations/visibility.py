@@ -111,6 +111,4 @@ def _is_an_agents(tx: Transaction, id: str, first: First) -> bool:
 
 
 def events_since(tx: Transaction, token: int, after: int, topics: list[str]) -> Iterator[Any]:
-    while rows := log.page(tx.sql, after, checks.LARGEST, token=token, topics=topics):
-        yield from (row.decode() for row in rows)
-        after = rows[-1].position
+    return (event for _, event in log.events_of(tx.sql, token, after, topics))

@@ -82,8 +82,8 @@ def confirmation(transactions: Transactions, name: str) -> Callable[[Transaction
         viewed, logged = tx.conversation(name), replace(replayed)
         if viewed.erased:
             return False
-        for row in log.page(tx.sql, reached, LARGEST, LARGEST, token=token):
-            apply(logged, row.decode())
+        for _, event in log.events_of(tx.sql, token, reached):
+            apply(logged, event)
         if viewed != logged:
             raise described.damaged(viewed)
         if not viewed.is_over(tx.now):

@@ -47,7 +47,7 @@ class Plan:
     def _read(self, sql: Connection) -> int:
         self._token = Repository(sql).confirmed(self._name).token
         hosts: dict[str | None, str] = {}  # by follow-up, the run that it joined
-        for _, each in _events(sql, self._token):
+        for _, each in log.events_of(sql, self._token):
             if isinstance(each, EntryAdded):
                 self._entries[each.originator_id] = each
             elif host := getattr(each, "joined_to", None):
@@ -164,7 +164,7 @@ class Plan:
         return int(stream.chunk_count)
 
     def _stubs(self, sql: Connection) -> Iterator[tuple[int, bytes]]:
-        for position, event in _events(sql, self._token):
+        for position, event in log.events_of(sql, self._token):
             id = event.id if isinstance(event, EntryAnnotated) else event.originator_id
             stub: Event | None = None
             if id in self._chosen and isinstance(event, EntryEvent | EntryAnnotated):
@@ -177,10 +177,3 @@ class Plan:
                 stub = redaction.trimmed(stub or event) or stub
             if stub:
                 yield position, mapper.stub(stub)
-
-
-def _events(sql: Connection, token: int) -> Iterator[tuple[int, Event]]:
-    after = 0
-    while token and (rows := log.page(sql, after, checks.LARGEST, token=token)):
-        yield from ((row.position, row.decode()) for row in rows)
-        after = rows[-1].position

@@ -29,9 +29,7 @@ from ebbstore.domain.records import (
     amend,
     assemble,
 )
-from ebbstore.domain.refs import deserialise, is_inline
 from ebbstore.domain.submission import Fence
-from ebbstore.domain.text import to_bytes
 from ebbstore.infrastructure.blobs.table import Prepared
 from ebbstore.infrastructure.commit.needs import Needs, together
 from ebbstore.infrastructure.commit.transaction import Transaction
@@ -167,13 +165,10 @@ class Append:
 
 def entry_of(event: Written, *, hidden: bool = False, is_held: bool = False) -> Entry:
     """As a timeline would give it now. Its meta is the event's own."""
-    ref, value = event.ref, None
-    if is_inline(ref.kind, ref.size):
-        value = deserialise(ref.kind, to_bytes(event.exact or ref.preview))
     fields = {name: getattr(event, name, None) for name in _FIELDS}
     fields |= {"position": event.entry, "kind": event.KIND, "id": event.originator_id}
-    due = None if is_held or event.holder() else ref.expires_at
-    fields |= {"value": value, "expired": False, "expires_at": due, "retracted": hidden}
+    due = None if is_held or event.holder() else event.ref.expires_at
+    fields |= {"value": event.value(), "expired": False, "expires_at": due, "retracted": hidden}
     fields |= {"notes": None, "redacted": bool(event.redacted)}
     return assemble(Entry, fields)
 

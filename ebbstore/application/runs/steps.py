@@ -17,10 +17,9 @@ from ebbstore.domain.entry import Written
 from ebbstore.domain.errors import StorageError
 from ebbstore.domain.output import OutputRecorded
 from ebbstore.domain.records import Wait
-from ebbstore.domain.refs import deserialise, is_file, is_inline, or_scalar
+from ebbstore.domain.refs import is_file, is_inline, or_scalar
 from ebbstore.domain.submission import Fence
 from ebbstore.domain.submission_events import SubmissionSpawned, SubmissionWaitElapsed
-from ebbstore.domain.text import to_bytes
 from ebbstore.infrastructure.telemetry import traces
 from ebbstore.infrastructure.threads.signal import Signal
 
@@ -118,9 +117,8 @@ class Steps:
         return child.record() if child else None
 
     async def value(self, event: Written) -> Any:
-        ref = event.ref
-        if is_inline(ref.kind, ref.size):
-            return deserialise(ref.kind, to_bytes(event.exact or ref.preview))
+        if is_inline(event.ref.kind, event.ref.size):
+            return event.value()
         async with self._operations.running("value", None):
             return await self._runtime.call(partial(self.recorded.read, event))
 
