@@ -15,7 +15,7 @@ from ebbstore.domain.submission_events import (
     SubmissionSuspended,
 )
 from ebbstore.infrastructure.database.keyring import Cipher
-from ebbstore.projections.view import micros
+from ebbstore.projections.view import Row, micros
 
 MOST = 8192  # aggregates and ciphers that are kept between commits
 
@@ -23,6 +23,8 @@ MOST = 8192  # aggregates and ciphers that are kept between commits
 class Known:
     def __init__(self) -> None:
         self.end: object = None  # where the log ended
+        # The row of that end, under the epoch and the number of the write that may take it unread.
+        self.next_end: dict[tuple[int, int], Row] = {}
         self.ciphers: dict[int, Cipher] = {}  # by token. The log's head keeps them true
         self.clear()
 

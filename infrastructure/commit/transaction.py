@@ -45,7 +45,7 @@ from ebbstore.infrastructure.eventlog.head import Head, ask_end
 from ebbstore.infrastructure.eventlog.recorder import EbbApplication
 from ebbstore.infrastructure.telemetry import meters
 from ebbstore.projections import queue
-from ebbstore.projections.view import Answer, slices
+from ebbstore.projections.view import Answer, Row, slices
 
 _FREEING = topics_of(
     SubmissionSettled, ConversationUnpinned, ConversationResumed, ConversationCondemned
@@ -84,12 +84,16 @@ class Transaction(Write):
         self.queued: set[str | None] = set()  # the queues that have new work, or None for any
         self.saved: list[tuple[object, Any]] | None = [] if meters.is_on() else None
         self._head: Head | None = None
+        self._has_rotated = False  # which wraps the salt anew
         # Taken away until the commit, so that a failure leaves nothing of it.
         caches = sql.keyring.caches
         self.known: Known = Known() if caches.known is None else caches.known
         caches.known, self.repository = None, Repository(sql, self.known, now)
-        ending, asked = ask_end(sql), self.repository.ask(needs) + self._ask(needs)
-        self._end, self._epoch, self.now = ending(), database.epoch, now()
+        self._epoch, self._number = database.epoch, database.begun
+        end_row = self.known.next_end.pop((self._epoch, self._number), None)
+        ending: Answer[Row] = (lambda: end_row) if end_row else ask_end(sql)
+        asked = self.repository.ask(needs) + self._ask(needs)
+        self._end, self.now = ending(), now()
         self.follows_others = is_stale = self.known.end != (end := self._stamp(self._end[1]))
         if is_stale:
             self.known.clear()
@@ -143,13 +147,15 @@ class Transaction(Write):
         self.known.ciphers[token] = rotation.rotate(self.sql, token, replaced)
         self.known.clear()
         self.tails.clear()
+        self._has_rotated = True
 
     def finish(self) -> None:
         """Call it before the commit."""
         if self.sql.unwritten:
             self.sql.unwritten()
-        if self._head:
-            self.known.end = self._stamp(self._head.link)
+        end = self._head.end if self._head else self._end
+        self.known.end = self._stamp(end[1])
+        self.known.next_end = {} if self._has_rotated else {(self._epoch, self._number + 1): end}
 
     def keep_known(self) -> None:
         """Call it after the commit."""

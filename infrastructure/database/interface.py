@@ -87,6 +87,8 @@ class Database(ABC):
 
     epoch = 0
     """Grows when another connection has written, where a database can tell that for nothing."""
+    begun = 0
+    """How many writes this store has begun. Only a database that has an `epoch` counts them."""
 
     @abstractmethod
     def open(self, migrate: Migrate, /) -> None:

@@ -77,6 +77,10 @@ class End:
         self.position: int = run * RUN + len(self._digests) // _WIDTH
         self._names: list[bytes] = []
 
+    @property
+    def row(self) -> Row:
+        return max(self.position - 1, 0) // RUN, self.link, self._digests, self.written
+
     def extend(self, sql: Connection, events: Sequence[tuple[int, bytes, bytes | None]]) -> None:
         """Each is a token, a digest and, from format 1 alone, a name."""
         last = self.position + len(events)

@@ -52,9 +52,9 @@ class Head:
         self._held = 0
 
     @property
-    def link(self) -> bytes:
-        """Of the last event that was flushed."""
-        return bytes(self._end.link)
+    def end(self) -> Row:
+        """What `ask_end` gives once the events that were flushed are committed."""
+        return *self._end.row, self._wrapped_salt
 
     def append(self, id: str, version: int, topic: str, token: int, content: bytes) -> int:
         cipher, event = self._cipher(token), f"{id} {version} {topic}\n".encode() + content

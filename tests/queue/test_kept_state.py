@@ -217,3 +217,13 @@ def test_a_replay_gives_nothing_once_its_store_has_seen_the_erasure(store, open_
     store.messages.append("other", "user", "hello")
     with pytest.raises(Erased):
         attempt.step("b", str)
+
+
+def test_a_change_of_key_between_two_commits_is_seen(store, open_store):
+    store.messages.append("before", "user", "one")
+    store.messages.append("before", "user", "two")
+    store.rekey(key := bytes(range(32)))
+    store.messages.append("after", "user", "three")
+    reopened = open_store(key=key)
+    assert reopened.conversations.timeline("after")[0].value == "three"
+    assert reopened.audit.verify().ok

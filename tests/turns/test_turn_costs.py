@@ -30,7 +30,7 @@ async def test_a_turn_with_a_call_takes_six_commits(url, clock, database, monkey
         costs.clear()
         sent = await turn()
         assert (costs["commits"], costs["reads"], costs["hops"]) == (6, 2, 2), costs
-        assert costs["statements"] == 85, costs  # of which 24 begin, check and end the commits
+        assert costs["statements"] == 79, costs  # of which 24 begin, check and end the commits
         events = [event async for event in store.audit.replay(after=start)]
         assert len(events) == 12
         assert await store.submissions.answer(sent.id) == "word " * 60

@@ -123,6 +123,7 @@ class SqliteDatabase(Database):
 
     def _commit(self, session: Session, work: Callable[[Connection], T], *, reserving: bool) -> T:
         session.keyring = self.keyring
+        self.begun += 1
         session.run("BEGIN IMMEDIATE")
         self._check_format(session)
         before = session.writes
