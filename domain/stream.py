@@ -99,6 +99,17 @@ class Stream(EntryAggregate[events.StreamStarted]):
             raise Conflict(f"Stream {self.id} was not interrupted, or has its message.")
         self._trigger(events.StreamSalvaged, now, **self._partial(now, partial, held_by))
 
+    def end_as(self, now: datetime, state: str, count: int, kept: Kept, error: str | None) -> None:
+        """End as it had in another store, with no chunks. One that had not is interrupted."""
+        if state == State.COMPLETED:
+            self.complete(now, count, kept)
+        elif state == State.FAILED:
+            self.fail(now, count, kept, error or "", None)
+        else:
+            self.interrupt(now, count, None)
+            self.salvage(now, kept, None)
+        self.expire_chunks(now, early=True)
+
     def can_expire_chunks(self, now: datetime) -> bool:
         return self.kept is not None and self.due is not None and self.due <= now
 

@@ -358,6 +358,14 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
         if not self.settled and self.state is not State.JOINED:
             self._settle(events.SubmissionAborted, now)
 
+    def end_as(self, now: datetime, state: str, **outcome: object) -> None:
+        """Settle as it had in another store. One that had not is aborted."""
+        ends = {"completed": events.SubmissionCompleted, "failed": events.SubmissionFailed}
+        keep = self.origin.keep_attachments
+        due = None if keep is None else now + keep
+        end = ends.get(state, events.SubmissionAborted)
+        self._trigger(end, now, attachments_expire_at=due, **outcome)
+
     def expire(self, now: datetime) -> None:
         self._trigger(events.AttachmentsExpired, now)
 

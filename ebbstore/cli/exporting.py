@@ -7,7 +7,7 @@ import shutil
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import IO, Annotated, Any, BinaryIO
 import typer
 
 from ebbstore import (
+    Chunk,
     Conversation,
     EbbstoreError,
     Entry,
@@ -25,7 +26,6 @@ from ebbstore import (
     Ref,
     Store,
     Stream,
-    StreamExpired,
     Submission,
     ValueExpired,
 )
@@ -38,6 +38,7 @@ from ebbstore.report.wording import counted
 from ebbstore.toolkit import thread_of
 
 _PART_BYTES = 2**18
+_OF_WORK = "attempts", "queue", "stream_id", "joined_to", "retry_of", "follows"
 _Lines = Iterator[dict[str, Any]]
 _Files = Iterator[BinaryIO | EbbstoreError]
 
@@ -100,13 +101,22 @@ def _lines(
         fields = {name: getattr(found, name) for name in (*names, "retained", "paused")}
         fields |= {"thread": _thread(store, found.id), "schedules": schedules[found.id]}
         yield {"type": "conversation"} | fields
+        why: dict[str, dict[str, Any]] = {}
         for page in lookups.content(store, found.id):
             work = lookups.work_of(store, page)
+            if not why and any(entry.retracted for entry in page):
+                why = _retractions(store, found.id)
+            # A stream's chunks say more than its message if some are typed, or if it has none yet.
+            ids = [
+                id for id, w in work.items() if isinstance(w, Stream) and (w.parts or not w.message)
+            ]
+            parts = {stream.id: some for stream, some in store.streams.parts(ids)} if ids else {}
             refs = (ref for entry in page for ref in lookups.refs_of(entry, work.get(entry.id)))
             files = store.values.open_many(ref for ref in refs if ref.truncated)
             for entry in page:
                 advance("entries", entries := entries + 1, 0)
-                for line in _entry(store, entry, work.get(entry.id), files):
+                more = why.get(entry.id, {}) if entry.retracted else {}
+                for line in _entry(entry, work.get(entry.id), more, parts.get(entry.id, []), files):
                     expired += line.get("expired", False)
                     yield line
         lookups.existing(store, found.id)  # an erasure would have ended its entries early
@@ -120,7 +130,23 @@ def _thread(store: Store, conversation: str) -> str | None:
     return thread if is_held == conversation else None
 
 
-def _entry(store: Store, entry: Entry, record: Submission | Stream | None, files: _Files) -> _Lines:
+def _retractions(store: Store, conversation: str) -> dict[str, dict[str, Any]]:
+    """By entry, the turn that last hid it and the entry with which it went."""
+    return {
+        id: {"retracted_by": event.data.get("submission"), "because": event.data.get("because")}
+        for event in store.audit.replay(conversation)
+        if event.topic == "ebb.conversation.retracted"
+        for id in event.data["ids"]
+    }
+
+
+def _entry(
+    entry: Entry,
+    record: Submission | Stream | None,
+    why: dict[str, Any],
+    parts: list[Chunk],
+    files: _Files,
+) -> _Lines:
     names = ["kind", "position", "id", "at", "role", "tool", "purpose", "meta", "repeats"]
     names += "notes", "redacted"
     refs = lookups.refs_of(entry, record)
@@ -130,15 +156,15 @@ def _entry(store: Store, entry: Entry, record: Submission | Stream | None, files
         "submission": None if entry.kind == "submission" else entry.submission,
         "state": record and record.state,
         "error": record and record.error,
+        **{name: getattr(record, name) for name in _OF_WORK if hasattr(record, name)},
         "retracted": entry.retracted,
+        **why,
         "values": len(refs),
     }
     for ref in refs:
         yield from _value(ref, files)
-    if not refs:  # a stream whose chunks are the only copy of its text
-        with suppress(StreamExpired):
-            for chunk in store.streams.read(entry.id):
-                yield {"type": "chunk", "chunk_type": chunk.type, "data": chunk.data}
+    for part in parts:
+        yield {"type": "chunk", "chunk_type": part.type, "data": part.data}
 
 
 def _value(ref: Ref, files: _Files) -> _Lines:

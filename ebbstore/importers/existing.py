@@ -4,13 +4,12 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ebbstore import Conflict, LogEntry, Meta, Ref, Store
 from ebbstore.importers.parsing import Era, ParsedEntry, ParseState
 
 _LEFT_OUT = "entry that an import by 0.1.0 left out"
-_PASSING = "preview_only", "imported_turn"  # which an earlier import may lack
 
 
 class Unwritten(NamedTuple):
@@ -40,7 +39,6 @@ class ExistingEntries:
         self._events = (event for event in store.audit.replay(conversation) if "key" in event.data)
         self.count = 0
         self.ids_by_turn: defaultdict[int, list[str]] = defaultdict(list)
-        self.ids: dict[str, str] = {}  # by those that the entries have in the file
 
     def new(self, entries: Iterable[ParsedEntry]) -> Iterator[Unwritten]:
         """The entries that follow those that are stored."""
@@ -53,7 +51,7 @@ class ExistingEntries:
                 self._state.skip(_LEFT_OUT)
             elif not is_old and entry.era is Era.OLD:
                 continue
-            elif after_old and entry.era is Era.NEW and key != _key(number):
+            elif after_old and entry.era is Era.NEW and key != _key(number) + entry.version:
                 # It may have been in the file that 0.1.0 read, so it waits for proof of growth.
                 waiting.append((self._state.place, entry))
             elif event:
@@ -61,25 +59,23 @@ class ExistingEntries:
                 event, number, after_old = next(self._events, None), number + 1, is_old
             else:
                 for place, each in (*waiting, (self._state.place, entry)):
-                    yield Unwritten(place, _key(number), each)
+                    yield Unwritten(place, _key(number) + each.version, each)
                     number += 1
                 waiting, after_old = [], False
         for _ in waiting:
             self._state.skip(_LEFT_OUT)
 
     def _match(self, event: LogEntry, number: int, entry: ParsedEntry) -> None:
-        key = event.data["key"]
+        key, slash, version = (event.data["key"] or "").partition("/")
         if key not in (_key(number), _old_key(number)):
             raise self._conflict("holds entries that no import wrote")
         if key == _key(number):
-            same = _same(event, entry, exact=True)
+            same = slash + version == entry.version and _same(event, entry, exact=True)
         else:
             same = any(_same(event, each, exact=False) for each in (entry.former, entry) if each)
         if not same:
             raise self._conflict("was imported from another file, or this one has changed here")
         self.count += 1
-        if entry.id:
-            self.ids[entry.id] = event.data["id"]
         if entry.turn is not None:
             self.ids_by_turn[entry.turn].append(event.data["id"])
 
@@ -97,12 +93,18 @@ def _same(event: LogEntry, entry: ParsedEntry, *, exact: bool) -> bool:
     # The file that holds a saved result can come and go while the log stays the same.
     saved = "saved_as" in meta
     return (
-        data.get("tool" if entry.is_output else "role") == entry.name
-        and (saved or Ref(**data["ref"] | {"expires_at": None}).matches(entry.value))
+        data.get("tool" if entry.is_output else "role", "") == entry.name
+        and (saved or "ref" not in data or _is_of(data["ref"], entry.value))
         and json.dumps(stored) == json.dumps(meta)  # as text, for NaN's sake
         and entry.at in (None, datetime.fromisoformat(data["at"]))
     )
 
 
+def _is_of(ref: Any, value: Any) -> bool:
+    if isinstance(value, Ref):  # it has expired
+        return bool(ref["sha256"] == value.sha256)
+    return Ref(**ref | {"expires_at": None}).matches(value)
+
+
 def _lasting(meta: Meta | None) -> Meta:
-    return {name: value for name, value in (meta or {}).items() if name not in _PASSING}
+    return {name: value for name, value in (meta or {}).items() if name != "preview_only"}

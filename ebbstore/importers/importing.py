@@ -5,7 +5,7 @@ import pickle
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 from operator import itemgetter
 from pathlib import Path
@@ -37,6 +37,7 @@ from ebbstore.toolkit import (
     check_time,
     wrong_type,
 )
+from ebbstore.toolkit.entries import add_past
 
 _BATCH_ENTRIES = 256
 _BATCH_BYTES = 4 * 2**20
@@ -109,7 +110,6 @@ class _Import:
         self._stored: dict[int, list[str]] = {}
         self._written: defaultdict[int, list[str]] = defaultdict(list)
         self._retracted: set[str] = set()
-        self._ids: dict[str, dict[str, str]] = {}  # by conversation, and then by the file's id
 
     def read(self, file: Path, name: str | None, skip_damaged: bool) -> None:
         with closing(self._entries(file, name, skip_damaged)) as entries:
@@ -120,7 +120,7 @@ class _Import:
                     pickle.dump(new, self._spool)
                     self._new[conversation] += 1
                 self._already += stored.count
-                self._stored, self._ids[conversation] = stored.ids_by_turn, stored.ids
+                self._stored = stored.ids_by_turn
                 self._plan_details(conversation, is_first=not stored.count)
 
     def _plan_details(self, conversation: str, *, is_first: bool) -> None:
@@ -222,25 +222,25 @@ class _Import:
         full, run = self._spool.tell() + _BATCH_BYTES, list[tuple[str, ParsedEntry]]()
         while self._done < end and self._spool.tell() < full:
             key, entry = self._take()
-            # These need the ids of those before them.
-            if entry.rewind or (entry.repeats and entry.repeats not in self._ids[conversation]):
+            if entry.rewind:  # it needs the ids of those before it
                 self._append(conversation, run)
                 run = []
             run.append((key, entry))
-            if isinstance(entry.value, Attachment) and isinstance(entry.value.data, Spilled):
+            values = entry.value, *(entry.past.attachments if entry.past else ())
+            if any(isinstance(v, Attachment) and isinstance(v.data, Spilled) for v in values):
                 break  # it fills a batch, and took no room in the spool
         self._append(conversation, run)
 
     def _append(self, conversation: str, run: list[tuple[str, ParsedEntry]]) -> None:
         """A rewind commits with its entry, so it happens once, and a later `restore` stands."""
-        if not run:
+        if not run or run[0][1].past:
+            self._add_past(conversation, run)
             return
         retracts, restores = run[0][1].rewind or Rewind(())
         left = _ids(self._stored, retracts) + _ids(self._written, retracts)
         # Not those of an earlier import, which the app may have retracted for its own reasons.
         resumed = _ids(self._written, restores)
-        ids = self._ids[conversation]
-        new = [_new(key, entry, ids.get(entry.repeats or "")) for key, entry in run]
+        new = [_new(key, entry) for key, entry in run]
         appended = self._store.conversations.append(
             conversation, new, retract=left, restore=resumed
         )
@@ -248,14 +248,19 @@ class _Import:
         self._retracted.difference_update(resumed)
         for written, (_, entry) in zip(appended.entries, run, strict=True):
             self._outputs[entry.is_output] += 1
-            if entry.id:
-                ids[entry.id] = written.id
             if entry.turn is not None:
                 self._written[entry.turn].append(written.id)
+
+    def _add_past(self, conversation: str, run: list[tuple[str, ParsedEntry]]) -> None:
+        answers = self._state.answers
+        new = [replace(p, key=k, stream_id=answers.get(p.id)) for k, e in run if (p := e.past)]
+        if new:
+            add_past(self._store, conversation, new)
+        self._retracted.update(past.id for past in new if past.hidden)
+        self._outputs.update(entry.is_output for _, entry in run)
+        for past, (_, entry) in zip(new, run, strict=True):
             if entry.notes is not None:
-                self._store.conversations.annotate(conversation, written.id, entry.notes)
-            if entry.hidden:
-                self._retracted.add(written.id)
+                self._store.conversations.annotate(conversation, past.id, entry.notes)
 
     def _take(self) -> tuple[str, ParsedEntry]:
         new: Unwritten = pickle.load(self._spool)
@@ -264,11 +269,9 @@ class _Import:
         return new.key, new.entry
 
 
-def _new(key: str, entry: ParsedEntry, repeats: str | None) -> NewEntry:
+def _new(key: str, entry: ParsedEntry) -> NewEntry:
     role, tool = (None, entry.name) if entry.is_output else (entry.name, None)
-    return NewEntry(
-        entry.value, role, tool, entry.meta, key, entry.at, entry.keep, None, entry.hidden, repeats
-    )
+    return NewEntry(entry.value, role, tool, entry.meta, key, entry.at)
 
 
 def _ids(by_turn: dict[int, list[str]], turns: Iterable[int]) -> list[str]:

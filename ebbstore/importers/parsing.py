@@ -4,11 +4,12 @@ import os
 import re
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
 from ebbstore import Attachment, Meta, Value
+from ebbstore.toolkit.entries import PastEntry
 
 Record: TypeAlias = dict[str, Any]
 
@@ -59,10 +60,8 @@ class ParsedEntry:
     era: Era = Era.ALL
     former: "ParsedEntry | None" = None  # as 0.1.0 stored it, if that differs
     notes: Meta | None = None
-    hidden: bool = False
-    keep: timedelta | None = None
-    id: str | None = None  # in the file, if another entry may repeat it
-    repeats: str | None = None  # the `id` of an earlier one
+    past: PastEntry | None = None  # all that an export says of it
+    version: str = ""  # ends its key, for what may have changed by a later export
 
     def revised(self, **changes: Any) -> "ParsedEntry":
         """Use it for whatever is read in another way than 0.1.0 read it."""
@@ -82,6 +81,7 @@ class ParseState:
     skipped: Counter[str] = field(default_factory=Counter)
     damaged_lines: list[int] = field(default_factory=list)
     details: dict[str, Record] = field(default_factory=dict)  # owner, title and meta, by name
+    answers: dict[str, str] = field(default_factory=dict)  # by submission, its last stream
     paused: set[str] = field(default_factory=set)
     never_erased: set[str] = field(default_factory=set)  # those that the source was told to keep
 

@@ -1,11 +1,15 @@
-"""Pages through timelines."""
+"""Pages through timelines, and adds the entries of an export."""
 
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from ebbstore import AsyncStore, Entry, Ref
+from ebbstore import AsyncStore, Entry, Ref, Store
+from ebbstore.api.bridge import finish
+from ebbstore.application.maintenance import importing
+from ebbstore.application.maintenance.importing import PastEntry as PastEntry
 from ebbstore.domain.records import PURPOSES as PURPOSES
+from ebbstore.domain.text import INLINE_BYTES as INLINE_BYTES
 from ebbstore.domain.text import from_json
 
 PAGE = 500
@@ -16,6 +20,10 @@ async def value_of(store: AsyncStore, ref: Ref) -> Any:
     if ref.truncated or ref.kind == "bytes":
         return await store.values.read(ref)
     return ref.preview if ref.kind == "text" else from_json(ref.preview)
+
+
+def add_past(store: Store, name: str, entries: Sequence[PastEntry]) -> None:
+    finish(importing.add(store._inner._runtime, name, entries))
 
 
 def no_sidecars(entry: Entry) -> bool:

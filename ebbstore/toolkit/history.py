@@ -308,7 +308,7 @@ def _with_stand_ins(wanted: Callable[[Entry], object]) -> Callable[[Entry], obje
 
 
 def _imported(entry: Entry) -> Entry:
-    """What had expired before it was exported reads as expired still."""
+    """An import by 0.2.0 left a notice for what had expired. It reads as expired still."""
     left: Any = entry.value
     if entry.meta and "preview_only" in entry.meta and isinstance(left, dict) and "sha256" in left:
         names = "kind", "media_type", "name", "size", "sha256", "preview"

@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeAlias
 from ebbstore.api.store import AsyncStore
 from ebbstore.domain.frameworks import REDACTED as REDACTED
 from ebbstore.domain.frameworks import REMOVED as REMOVED
-from ebbstore.domain.frameworks import strings
 from ebbstore.domain.refs import Ref, ValueExpired
 from ebbstore.toolkit.entries import value_of
 
@@ -29,11 +28,6 @@ async def parts_of(store: AsyncStore, refs: Iterable[Ref]) -> list[Part]:
 
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def first_words(message: object) -> str:
-    """The first text that a framework's message says, or none."""
-    return next(strings(message, only_words=True), "")
 
 
 def expired(ref: Ref) -> str:

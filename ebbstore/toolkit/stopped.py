@@ -1,7 +1,6 @@
 """Earlier turns that failed or were stopped, of which the page may show more than a history has."""
 
 from collections.abc import Iterable
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from ebbstore.api.store import AsyncStore
@@ -26,7 +25,6 @@ class Stopped(NamedTuple):
     submission: Submission
     parts: list[Chunk]
     is_asked: bool = True
-    imported_as: str | None = None  # its id in an export. Then it is only a message here
 
     @property
     def text(self) -> str:
@@ -50,7 +48,6 @@ class Stopped(NamedTuple):
             each
             async for each in all_entries(store, own.conversation, own.position)
             if (each.submission, each.purpose) == (own.id, "step")
-            or (self.imported_as and _origin(each) == ("step", self.imported_as))
         ]
 
     def is_in(self, history: History) -> bool:
@@ -90,48 +87,6 @@ async def before(own: Submission, history: History) -> list[Stopped]:
     retried = {each.retry_of for each in (own, *found)}
     found = [each for each in reversed(found) if each.id in shown or each.id not in retried]
     return [Stopped(each, await _parts(store, each, shown), each.id in shown) for each in found]
-
-
-async def imported(history: History) -> list[Stopped]:
-    """The turns at the end of an import that had not completed, oldest first."""
-    tail: list[Entry] = []
-    for entry in reversed(history.timeline):
-        is_done = (entry.meta or {}).get("imported_state") == SubmissionState.COMPLETED
-        if (is_done and _origin(entry)[0] == "submission") or (
-            entry.submission and history.owns(entry)
-        ):
-            break
-        tail.append(entry)
-    tail.reverse()
-    return [
-        await _imported(history, entry, tail[index + 1 :])
-        for index, entry in enumerate(tail)
-        if _origin(entry)[0] == "submission" and _origin(entry)[1]
-    ]
-
-
-async def _imported(history: History, asked: Entry, later: list[Entry]) -> Stopped:
-    turn = _origin(asked)[1]
-    files = takewhile(lambda entry: _origin(entry)[0] == "attachment", later)
-    streams = [each for each in later if _origin(each) == ("stream", turn)]
-    said = await history.store.conversations.fetch(history.name, streams)
-    message, *attached = [each.ref for each in (asked, *files) if each.ref]
-    unknown: Any = dict.fromkeys(("error", "meta", "joined_to", "lease_until", "deadline"))
-    submission = Submission(
-        *(asked.id, history.name, SubmissionState.ABORTED, 0, 0, message, tuple(attached)),
-        stream_id=streams[-1].id if streams else None,
-        at=asked.at,
-        position=asked.position,
-        **unknown,
-    )
-    parts = [Chunk(0, each.value) for each in said if isinstance(each.value, str)]
-    return Stopped(submission, parts, imported_as=turn)
-
-
-def _origin(entry: Entry) -> tuple[str | None, str | None]:
-    """What an imported entry was in its export, and the turn that it belonged to there."""
-    meta = entry.meta or {}
-    return meta.get("imported_from"), meta.get("imported_turn")
 
 
 async def _parts(store: AsyncStore, submission: Submission, shown: set[str]) -> list[Chunk]:

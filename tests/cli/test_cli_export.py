@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import pytest
 
-from ebbstore import Attachment, Conflict, InvalidInput, Retention, Store
+from ebbstore import Attachment, Conflict, InvalidInput, NewEntry, Retention, Store, ValueExpired
 from ebbstore.importers import import_file
 
 LONG = timedelta(days=99)
@@ -57,40 +57,104 @@ def test_messages_and_outputs_come_back_exactly(store, other, export):
     assert other.conversations.get("c").title is None
 
 
-def test_an_expired_value_comes_back_as_a_notice(store, other, export):
+def test_an_expired_value_comes_back_expired(store, other, export):
     ref = store.outputs.record("c", "line\n" * 20_000, tool="cat", meta={"a": "x" * 4080}).ref
-    assert import_file(other, export("c")).skipped["expired value, left as a preview"] == 1
+    path = export("c")
+    assert import_file(other, path).skipped["expired value, left as a preview"] == 1
     (entry,) = other.conversations.timeline("c", full=True)
-    assert entry.meta == {"preview_only": True}
-    assert [entry.value[k] for k in ("expired", "sha256", "preview")] == [
-        True,
-        ref.sha256,
-        ref.preview,
-    ]
+    assert (entry.expired, entry.value, entry.meta) == (True, None, {"a": "x" * 4080})
+    assert (entry.ref.sha256, entry.ref.preview) == (ref.sha256, ref.preview)
+    assert import_file(other, path).already == 1 and other.audit.verify().ok
 
 
-def test_work_comes_back_as_messages_that_no_worker_runs(store, other, export):
+def test_a_turns_expired_values_come_back_expired(url, clock, other, export):
+    retention = Retention(attachments=timedelta(days=1))
+    with Store(url, clock=clock, retention=retention, scheduler=False) as store:
+        store.submissions.admit("c", "go", attachments=[Attachment(b"pdf", name="a.pdf")])
+        attempt = store.submissions.claim("w")
+        attempt.stream().append("half\n" * 20_000)
+        attempt.fail("boom")
+        clock.advance(days=8)
+        store.tick()
+    assert import_file(other, export("c")).skipped == {"expired value, left as a preview": 2}
+    (turn,) = other.submissions.list()
+    for ref in turn.attachments[0], other.streams.get(turn.stream_id).message:
+        with pytest.raises(ValueExpired):
+            other.values.read(ref)
+    other.tick()
+    assert turn.attachments[0].name == "a.pdf" and other.audit.verify().ok
+
+
+def test_work_comes_back_settled_so_that_no_worker_runs_it(store, other, export):
     store.submissions.admit("c", "first", attachments=[Attachment(b"pdf", name="a.pdf")])
     attempt = store.submissions.claim("w")
     attempt.step("count", lambda: 3)
     attempt.stream().append("half")
     attempt.fail("boom")
-    store.submissions.admit("c", "queued")
+    store.submissions.admit("c", "queued", queue="slow")
     live = store.streams.start("c")
     live.append("still going")
     live.flush()
-    path = export("c")
-    assert "still going" in path.read_text()
-    assert import_file(other, path).skipped == {"stream with no message": 1}
+    assert import_file(other, export("c")).skipped == {}
     entries = other.conversations.timeline("c", full=True)
-    assert [(e.role or e.tool, e.value, (e.meta or {}).get("imported_state")) for e in entries] == [
-        ("user", "first", "failed"),
-        ("user", b"pdf", None),
-        ("count", "3", None),
-        ("assistant", "half", "failed"),
-        ("user", "queued", "queued"),
+    first, queued = other.submissions.list()
+    assert [(e.kind, e.value, e.submission) for e in entries] == [
+        ("submission", "first", first.id),
+        ("output", "3", first.id),
+        ("stream", "half", first.id),
+        ("submission", "queued", queued.id),
+        ("stream", "still going", None),
     ]
-    assert other.submissions.list() == [] and other.submissions.claim("w") is None
+    assert (first.state, first.error, first.stream_id) == ("failed", "boom", entries[2].id)
+    assert (queued.state, queued.queue) == ("aborted", "slow")
+    assert other.values.read(first.attachments[0]) == b"pdf"
+    assert [other.streams.get(e.id).state for e in entries[2::2]] == ["failed", "interrupted"]
+    assert other.submissions.claim("w") is None and other.audit.verify().ok
+
+
+def answer(store, question, **change):
+    store.submissions.admit("c", question)
+    attempt = store.submissions.claim("w")
+    store.conversations.append("c", [NewEntry(f"on {question}", "assistant")], **change)
+    attempt.complete()
+
+
+def test_rewinding_an_imported_turn_brings_back_what_it_hid(store, other, export):
+    answer(store, "one")
+    answer(store, "two", retract=[store.conversations.timeline("c")[1].id])
+    import_file(other, export("c"))
+    assert [e.value for e in other.conversations.timeline("c")] == ["one", "two", "on two"]
+    other.conversations.rewind("c", to=other.submissions.list()[1].id)
+    assert [e.value for e in other.conversations.timeline("c")] == ["one", "on one"]
+
+
+def test_a_later_export_adds_turns_unless_one_was_cut_off(store, other, export):
+    answer(store, "one")
+    for count in 2, 2:
+        report = import_file(other, path := export("c"))
+        assert report.messages == count
+        path.unlink()
+        answer(store, f"after {report.already}")
+    store.submissions.admit("c", "queued")
+    import_file(other, export("c"))
+    path.unlink()
+    store.submissions.claim("w").complete()
+    with pytest.raises(Conflict, match="has changed"):
+        import_file(other, export("c"))
+
+
+def test_an_export_by_0_2_0_keeps_its_turns_answers(store, other, export):
+    sent = store.submissions.admit("c", "go")
+    attempt = store.submissions.claim("w")
+    attempt.stream().append("Done.")
+    attempt.complete()
+    new = {"attempts", "queue", "stream_id", "joined_to", "retry_of", "follows", "repeats"}
+    records = map(json.loads, (path := export("c")).read_text().splitlines())
+    old = [{name: each[name] for name in each.keys() - new} for each in records]
+    path.write_text("".join(json.dumps(each) + "\n" for each in old))
+    import_file(other, path)
+    (turn,) = other.submissions.list()
+    assert turn.id != sent.id and other.submissions.answer(turn.id) == "Done."
 
 
 def test_an_owners_export_has_all_of_theirs_and_nobody_elses(store, other, export):
@@ -148,7 +212,7 @@ def test_a_large_attachment_is_never_whole_in_memory(store, other, export):
         assert tracemalloc.get_traced_memory()[1] < 24 * 2**20
     finally:
         tracemalloc.stop()
-    assert other.conversations.timeline("c")[1].ref.size == 48 * 2**20
+    assert other.submissions.list()[0].attachments[0].size == 48 * 2**20
 
 
 def test_never_to_erase_survives_an_export_and_an_import(store, export, tmp_path):

@@ -10,6 +10,13 @@ from ebbstore.importers import import_file
 pytestmark = pytest.mark.sqlite_only
 
 
+def test_a_chat_that_0_2_0_imported_loses_its_steps_to_a_redaction(store):
+    said = store.messages.append("chat", "user", "Hunter2", meta={"imported_from": "submission"})
+    store.outputs.record("chat", "I saw Hunter2", tool="look", meta={"imported_from": "step"})
+    store.conversations.redact("chat", said.id)
+    assert [entry.redacted for entry in store.conversations.timeline("chat")] == [True, True]
+
+
 def test_grep_gives_the_ids_that_redact_takes(store, url, cli, monkeypatch):
     store.conversations.update("chat", owner="ann")
     said = store.messages.append("chat", "user", "My key is \x1b[2J[red]Hunter2")

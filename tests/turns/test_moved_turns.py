@@ -1,19 +1,15 @@
 """A chat that was forked, or exported and imported, goes on as it would have where it was."""
 
-import subprocess
-import sys
-from contextlib import asynccontextmanager
-
 import pytest
 
-from ebbstore import AsyncStore, Store
-from ebbstore.importers import import_file
+from ebbstore.integrations.ai_sdk import chat_messages
 from tests.turns.driving import (
     STORY,
     cancel,
     next_prompt,
     ops,
     ops_script,
+    page,
     shown,
     start,
     turn,
@@ -29,23 +25,6 @@ REMOVED = "[This message was removed.]"
 def handler(handler_with, provider):
     provider.script = ops_script
     return handler_with(ops(lambda _: None))
-
-
-@pytest.fixture
-def imported(url, tmp_path):
-    @asynccontextmanager
-    async def imported():
-        export = [sys.executable, "-m", "ebbstore", "export", url, "chat", "-o", "chat.jsonl"]
-        subprocess.run(export, cwd=tmp_path, check=True, capture_output=True)
-        with Store(tmp_path / "new.db") as new:
-            first = import_file(new, tmp_path / "chat.jsonl")
-            again = import_file(new, tmp_path / "chat.jsonl")
-            assert again.already == first.messages + first.outputs
-        async with AsyncStore(tmp_path / "new.db") as new:
-            yield new
-            assert (await new.audit.verify()).ok
-
-    return imported
 
 
 async def waiting(store, handler):
@@ -83,8 +62,64 @@ async def test_an_import_knows_what_a_stopped_turn_did(astore, handler, provider
     await stopped_after_its_calls(astore, handler, provider)
     async with imported() as new:
         prompt = await next_prompt(new, handler, provider)
-        assert prompt[: len(STORY) - 1] == STORY[:-1]
+        assert prompt == [*STORY[:-1], "Half"]
         assert await next_prompt(new, handler, provider) == [*prompt, "next", "Ok."]
+
+
+async def test_an_import_keeps_the_half_answer_of_a_turn_that_was_running(
+    astore, handler, provider, imported
+):
+    provider.replies(["Half", STALL])
+    sent = await astore.submissions.admit("chat", "go")
+    _, running = await start(astore, handler)
+    await shown(astore, sent.id, "Half")
+    async with imported() as new:
+        await cancel(running)
+        assert await page(new) == [("user", "go"), ("assistant", "Half")]
+        assert await next_prompt(new, handler, provider) == ["go", "Half"]
+
+
+@pytest.mark.parametrize("kept", [0, 1, 2])
+async def test_an_imported_turn_is_edited_as_its_original_is(
+    astore, handler, provider, imported, kept
+):
+    await turn(astore, handler)
+    for _ in range(2):
+        await next_prompt(astore, handler, provider)
+    async with imported() as new:
+        told = []
+        for store in astore, new:
+            turns = await store.submissions.list(conversation="chat")
+            await store.conversations.rewind("chat", to=turns[kept].id)
+            told.append((await page(store), await next_prompt(store, handler, provider)))
+    assert told[1] == told[0]
+    assert len(told[1][0]) == 2 * kept
+    assert told[1][1] == [[], STORY, [*STORY, "next", "Ok."]][kept]
+
+
+@pytest.mark.parametrize("days", [0, 8])
+async def test_an_imported_page_has_its_answers_parts(astore, clock, handler, imported, days):
+    async def parts(store):
+        return [each["parts"] for each in await chat_messages(store, "chat", reveal_tools=True)]
+
+    def names(messages):
+        return [(p["type"], p.get("text"), p.get("input"), p.get("output")) for p in messages[1]]
+
+    await turn(astore, handler)
+    clock.advance(days=days)
+    await astore.tick()
+    async with imported() as new:
+        assert names(await parts(new)) == names(await parts(astore))
+        assert ("tool-deploy", None, {"version": 1}, "version 1") in names(await parts(new))
+
+
+async def test_a_search_of_an_import_finds_no_placeholder(astore, handler, imported):
+    done = await turn(astore, handler)
+    plain = await astore.messages.append("chat", "user", "Hunter2")
+    await astore.conversations.redact("chat", done.id, done.stream_id, plain.id)
+    async with imported() as new:
+        assert await new.conversations.search("removed", outputs=True) == []
+        assert (await page(new))[0] == ("user", REMOVED)
 
 
 async def test_a_redaction_does_not_hide_that_a_stopped_turn_did_something(
@@ -117,7 +152,7 @@ async def test_an_imported_message_takes_its_copies_along(
     await turn(astore, handler)
     async with imported() as new:
         (hit,) = await new.conversations.search(words)
-        assert hit.entry.meta["imported_from"] in ("submission", "stream")
+        assert hit.entry.kind in ("submission", "stream")
         await getattr(new.conversations, how)("chat", hit.entry.id)
         prompt = await next_prompt(new, handler, provider)
         assert words not in prompt and ("go" in prompt or "All done." in prompt)

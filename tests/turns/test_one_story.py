@@ -12,6 +12,8 @@ from tests.turns.provider import STALL, call, results, text_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.sqlite_only]
 SEEDS = range(int(os.environ.get("EBBSTORE_SEEDS", 12)))
+EVENTS = ["send"] * 3 + ["queue", "edit", "stop", "approve", "approve", "retract"]
+EVENTS += ["cut_off", "expire"]
 
 
 def words(texts):
@@ -99,11 +101,25 @@ class Chat:
 async def test_the_page_and_the_model_agree(astore, clock, provider, handler_with, seed):
     draw, handler = random.Random(seed), handler_with(ops(lambda _: None))
     chat = Chat(astore, clock, provider, handler, draw)
-    events = ["send"] * 3 + ["queue", "edit", "stop", "approve", "approve", "retract"]
-    events += ["cut_off", "expire"]
-    for event in (happened := draw.choices(events, k=12)):
+    for event in (happened := draw.choices(EVENTS, k=12)):
         await getattr(chat, event)()
     await chat.stop()
     on_the_page = words(text for _, text in await page(astore))
     assert words(await next_prompt(astore, handler, provider)) == on_the_page, happened
     assert (await astore.audit.verify()).ok
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+async def test_they_agree_after_an_import(astore, clock, provider, handler_with, imported, seed):
+    draw, handler = random.Random(seed), handler_with(ops(lambda _: None))
+    chat = Chat(astore, clock, provider, handler, draw)
+    for event in (happened := ["send", *draw.choices(EVENTS, k=10)]):
+        await getattr(chat, event)()
+    async with imported() as chat.store:
+        await astore.conversations.abort("chat")
+        assert await page(chat.store) == await page(astore), happened
+        for event in draw.choices(["edit", "retract"], k=2):
+            await getattr(chat, event)()
+        await chat.stop()
+        on_the_page = words(text for _, text in await page(chat.store))
+        assert words(await next_prompt(chat.store, handler, provider)) == on_the_page, happened

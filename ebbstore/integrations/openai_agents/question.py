@@ -34,15 +34,9 @@ async def recall(history: History, markers: Sequence[Entry]) -> list[Item]:
     shown = {e.id: e for e in history.timeline if e.id in ids} if ids and history.is_loaded else {}
     if lacking := [id for id in ids if id and (id not in shown or shown[id].value is None)]:
         shown |= {each.id: each for each in await store.conversations.fetch(history.name, lacking)}
-    imported: dict[str, list[Entry]] = {}
-    if not all(each.submission for each in markers):  # they may come from an import
-        await history.load()
-        imported = _imported(history.timeline)
 
     async def parts(marker: Entry) -> list[Part]:
         meta: Any = marker.meta
-        if entries := imported.get(meta[MARK].get("follow_up") or marker.repeats or ""):
-            return await _imported_parts(store, entries)
         source = shown.get(marker.repeats or marker.submission or "")
         if source and "follow_up" in meta[MARK]:
             return await _follow_up(history, source.id, meta[MARK]["follow_up"])
@@ -66,28 +60,6 @@ async def _follow_up(history: History, host: str, digest: str) -> list[Part]:
                 if not entry.retracted:
                     return await questions.parts_of(store, _refs(later))
     return [questions.REMOVED]
-
-
-def _imported(timeline: Iterable[Entry]) -> dict[str, list[Entry]]:
-    """The messages that an import made of each submission, by its new id and by its digest."""
-    found: dict[str, list[Entry]] = {}
-    last: list[Entry] = []
-    for entry in timeline:
-        meta = entry.meta or {}
-        if meta.get("imported_from") == "attachment":
-            last.append(entry)
-        elif meta.get("imported_from") == "submission":
-            last = found[entry.id] = [entry]
-    return found | {_digest(e.ref for e in each if e.ref): each for each in found.values()}
-
-
-async def _imported_parts(store: AsyncStore, entries: list[Entry]) -> list[Part]:
-    parts: list[Part] = []
-    for entry in entries:
-        assert entry.ref
-        gone = [questions.expired(entry.ref)]
-        parts += gone if entry.expired else await questions.parts_of(store, [entry.ref])
-    return parts
 
 
 def _refs(submission: Submission) -> tuple[Ref, ...]:

@@ -21,7 +21,6 @@ from ebbstore.integrations.pydantic_ai.conversations import EbbConversationStore
 from ebbstore.integrations.pydantic_ai.steps import Steps
 from ebbstore.toolkit import Stopped, Turn, check_count, wrong_type
 from ebbstore.toolkit.questions import as_text
-from ebbstore.toolkit.stopped import imported
 
 _OTHER_HISTORY = "conversation", "message_history", "conversation_id", "run_id", "user_prompt"
 _chats = lru_cache(maxsize=16)(EbbConversationStore)  # one for each store, since it caches
@@ -84,8 +83,7 @@ async def _history(
 
     async def unsaved(history: Chat) -> list[Stopped]:
         turn.require_thread(history)
-        found = await imported(history) + await turn.stopped_before(history)
-        return [each for each in found if not each.is_in(history)]
+        return [each for each in await turn.stopped_before(history) if not each.is_in(history)]
 
     stopped = await chats._use(turn.thread, unsaved)
     chat = await chats.load(turn.thread, scope=scope) or Conversation(conversation_id=turn.thread)
