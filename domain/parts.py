@@ -4,6 +4,7 @@ They outlive the chunks as a JSON list. An item is `[seq, type, data]`, where `s
 part's last chunk. The text is in the stream's message, so its data is only a length.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
@@ -20,6 +21,7 @@ OF_A_TURN = "ebb_turn"  # in the meta of a stream that has an agent's notes befo
 STORED = "ebb_stored"
 _WHOLE = REASONING, CALL, ASKED
 _RESULT_BYTES = 2 * INLINE_BYTES
+_CUT = re.compile(rb"(?s).{2040,2048}\n\[\.{3} \d+ bytes left out \.{3}\]\n.{2040,2048}")
 
 
 def joined(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
@@ -50,13 +52,15 @@ def outline(pages: Iterable[Iterable[Chunk]], *, has_text: bool, most: int) -> I
 
 def _lasting(part: Chunk, most: int) -> object:
     if part.type == RESULT and isinstance(part.data, dict):
-        return {name: _preview(each, _RESULT_BYTES) for name, each in part.data.items()}
-    return part.data if part.type in _WHOLE else _preview(part.data, max(most, _RESULT_BYTES))
+        return {name: preview(each, min(most, _RESULT_BYTES)) for name, each in part.data.items()}
+    return part.data if part.type in _WHOLE else preview(part.data, most)
 
 
-def _preview(value: object, most: int) -> object:
+def preview(value: object, most: int = 0) -> object:
+    """The value if it is inline, has at most `most` bytes or is a preview. Else as a ref has it."""
     data = to_bytes(value if isinstance(value, str) else compact_json(value))
-    return value if len(data) <= most else abridge(data, data, len(data))
+    is_small = len(data) <= max(most, INLINE_BYTES) or _CUT.fullmatch(data)
+    return value if is_small else abridge(data, data, len(data))
 
 
 def _units(text: str) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from ebbstore.api.attempt import AsyncAttempt
 from ebbstore.application.writing.stream_writer import AsyncStreamWriter
 from ebbstore.domain.errors import EbbstoreError
-from ebbstore.domain.parts import ANSWERED, CALL, OF_A_TURN, REASONING, RESULT, STORED
+from ebbstore.domain.parts import ANSWERED, CALL, OF_A_TURN, REASONING, RESULT, STORED, preview
 from ebbstore.domain.text import to_bytes
 from ebbstore.toolkit.withheld import GUARDED
 
@@ -101,7 +101,7 @@ class Answer:
         names, lasting = {"call_id": id, "tool": self.tools.get(id)}, None
         if text and is_stored and field == "output" and len(text) > _COPIED:
             lasting = names | {STORED: sha256(to_bytes(text)).hexdigest()}
-        await self.emit(RESULT, names | {field: glimpse(text)}, lasting)
+        await self.emit(RESULT, names | {field: preview(text)}, lasting)
 
     async def emit(self, type: str, data: Any, lasting: object = None) -> None:
         if type == ANSWERED and not data["approved"]:
@@ -162,7 +162,7 @@ class Answer:
 
 
 def glimpse(text: str | None) -> str | None:
-    """For a client: the start and the end of a result."""
+    """The start and the end of a result."""
     if text is None or len(text) <= 2 * _EDGE:
         return text
     return f"{text[:_EDGE]}\n[... {len(text) - 2 * _EDGE} characters left out ...]\n{text[-_EDGE:]}"

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from ebbstore import Chunk, NewEntry, StreamExpired, Suspended
+from ebbstore import Chunk, NewEntry, Retention, Store, StreamExpired, Suspended
 from tests.support import drain, noise
 
 CALL = {"call_id": "c", "tool": "cat", "arguments": noise(50_000)}
@@ -61,6 +61,19 @@ def test_bulk_leaves_a_preview(store, clock):
     result, trace = parts(store, stream.id)
     for preview in result.data["output"], trace.data:
         assert len(preview) < 4200 and "bytes left out" in preview
+
+
+@pytest.mark.parametrize("size", [4097, 6000])
+def test_no_part_keeps_whole_what_is_large_enough_to_expire(url, clock, size):
+    with Store(url, clock=clock, retention=Retention(expire_over=0), scheduler=False) as store:
+        store.outputs.record("chat", text := "x" * size, tool="cat")
+        with store.streams.start("chat") as stream:
+            stream.emit("tool_result", {"call_id": "c", "output": text})
+            stream.emit("trace", text)
+        clock.advance(days=8)
+        output = store.conversations.timeline("chat")[0]
+        result, trace = parts(store, stream.id)
+    assert output.expired and result.data["output"] == trace.data == output.ref.preview
 
 
 def test_the_text_of_chunks_is_left_out_once_another_message_was_given(store, clock):
