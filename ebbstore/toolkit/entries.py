@@ -1,10 +1,10 @@
 """Pages through timelines, and adds the entries of an export."""
 
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
-from ebbstore import AsyncStore, Entry, Ref, Store
+from ebbstore import AsyncStore, Entry, Ref, Store, ValueExpired
 from ebbstore.api.bridge import finish
 from ebbstore.application.maintenance import importing
 from ebbstore.application.maintenance.importing import PastEntry as PastEntry
@@ -15,8 +15,14 @@ from ebbstore.domain.text import from_json
 PAGE = 500
 
 
-async def value_of(store: AsyncStore, ref: Ref) -> Any:
-    """A new object each time. A small one costs no read."""
+async def value_of(store: AsyncStore, ref: Ref, loaded: Iterable[Entry] = ()) -> Any:
+    """That of a `loaded` entry if one has it, and else a new object. A small one costs no read."""
+    for entry in loaded:
+        if entry.ref and entry.ref.id == ref.id:
+            if entry.expired:
+                raise ValueExpired(ref)
+            if entry.value is not None:
+                return entry.value
     if ref.truncated or ref.kind == "bytes":
         return await store.values.read(ref)
     return ref.preview if ref.kind == "text" else from_json(ref.preview)

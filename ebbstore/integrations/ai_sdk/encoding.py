@@ -1,13 +1,15 @@
 """Turns what happens to one answer into the UI chunks of one assistant message."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
-from ebbstore import AsyncStore, Chunk, Entry, Ref, Value, ValueExpired
+from ebbstore import AsyncStore, Chunk, Entry, Ref, ValueExpired
 from ebbstore.integrations.ai_sdk import turns
 from ebbstore.integrations.ai_sdk.parts import UI, Parts
 from ebbstore.integrations.core.feed import AnswerEvent, Ended, Result, Started, Waiting
 from ebbstore.integrations.core.format2_parts import PartRebuilder
 from ebbstore.integrations.core.reveal import Reveal, describe_waits
+from ebbstore.toolkit.entries import value_of
 
 
 class Interrupted(Exception):
@@ -79,9 +81,9 @@ class Encoder:
             chunks += self._parts.close() + self._parts.whole(entry.ref, text)
         return chunks
 
-    async def _value(self, ref: Ref, entries: Sequence[Entry]) -> Value:
+    async def _value(self, ref: Ref, entries: Sequence[Entry]) -> Any:
         try:
-            return await turns.value_of(self._store, ref, entries)
+            return await value_of(self._store, ref, entries)
         except ValueExpired:
             return f"{ref.preview}… [The rest has expired.]"
 

@@ -12,7 +12,7 @@ from ebbstore.integrations.ai_sdk.encoding import Encoder
 from ebbstore.integrations.ai_sdk.parts import UI, fold, whole_part
 from ebbstore.integrations.core.feed import AnswerEvent, Ended, kept, unsaid
 from ebbstore.integrations.core.reveal import Reveal, for_a_browser
-from ebbstore.toolkit.entries import pages_newest_first
+from ebbstore.toolkit.entries import pages_newest_first, value_of
 from ebbstore.toolkit.withheld import is_blocked
 
 _Streams: TypeAlias = dict[str, tuple[Stream, list[Chunk] | None]]
@@ -153,5 +153,5 @@ async def _said(store: AsyncStore, head: Entry, submission: Submission | None) -
     parts = []
     for ref in (*(submission.attachments if submission else ()), head.ref):
         with suppress(ValueExpired):
-            parts.append(whole_part(ref, await turns.value_of(store, ref, [head])))
+            parts.append(whole_part(ref, await value_of(store, ref, [head])))
     return [part for part in parts if part.get("text") != "" or not submission]

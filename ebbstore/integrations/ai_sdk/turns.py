@@ -7,7 +7,7 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from ebbstore import AsyncStore, Conflict, Entry, NotFound, Ref, Submission, Value, ValueExpired
+from ebbstore import AsyncStore, Conflict, Entry, NotFound, Submission
 from ebbstore.integrations.ai_sdk.requests import ChatRequest
 from ebbstore.integrations.core import format2_parts
 from ebbstore.integrations.core.feed import Follower
@@ -148,17 +148,6 @@ async def with_values(
     loaded = await store.conversations.fetch(conversation, missing) if missing else []
     by_id = {entry.id: entry for entry in loaded}
     return [by_id.get(entry.id, entry) for entry in entries]
-
-
-async def value_of(store: AsyncStore, ref: Ref, entries: Iterable[Entry]) -> Value:
-    """From one of the entries, if it has the value already."""
-    for entry in entries:
-        if entry.ref and entry.ref.id == ref.id:
-            if entry.expired:
-                raise ValueExpired(ref)
-            if entry.value is not None:
-                return entry.value
-    return await store.values.read(ref)
 
 
 def message_id(entry: Entry) -> str:
