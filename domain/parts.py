@@ -56,7 +56,7 @@ def _lasting(part: Chunk, most: int) -> object:
     return part.data if part.type in _WHOLE else preview(part.data, most)
 
 
-def preview(value: object, most: int = 0) -> object:
+def preview(value: object, most: int = 0) -> Any:
     """The value if it is inline, has at most `most` bytes or is a preview. Else as a ref has it."""
     data = to_bytes(value if isinstance(value, str) else compact_json(value))
     is_small = len(data) <= max(most, INLINE_BYTES) or _CUT.fullmatch(data)

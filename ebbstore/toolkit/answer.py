@@ -14,7 +14,6 @@ from ebbstore.domain.text import to_bytes
 from ebbstore.toolkit.withheld import GUARDED
 
 _PIECE = 8192
-_EDGE = 2048
 _COPIED = 128  # characters. A shorter result takes less room than its digest
 
 
@@ -159,13 +158,6 @@ class Answer:
         if self._opening and not self._opening.cancelled():
             with suppress(EbbstoreError):
                 await self._opening
-
-
-def glimpse(text: str | None) -> str | None:
-    """The start and the end of a result."""
-    if text is None or len(text) <= 2 * _EDGE:
-        return text
-    return f"{text[:_EDGE]}\n[... {len(text) - 2 * _EDGE} characters left out ...]\n{text[-_EDGE:]}"
 
 
 def _measure(type: str, data: Any) -> tuple[object, int]:

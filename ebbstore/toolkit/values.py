@@ -2,6 +2,7 @@
 
 from ebbstore.domain.checks import MAX_NAME
 from ebbstore.domain.errors import LimitExceeded
+from ebbstore.domain.parts import preview as preview
 from ebbstore.domain.text import CONTAINERS, compact_json, least_json_size, to_bytes, well_formed
 
 _MAX_JSON = 2 * 2**30

@@ -13,7 +13,7 @@ from ebbstore.integrations.core.session_items import (
     unpack,
 )
 from ebbstore.toolkit import ANSWERED, ASKED
-from ebbstore.toolkit.answer import glimpse
+from ebbstore.toolkit.values import preview
 
 TypedChunk: TypeAlias = tuple[str, Any]  # a chunk's type and data
 
@@ -79,7 +79,7 @@ def _chunks(entries: Sequence[Entry]) -> Iterator[TypedChunk]:
                 field = "error" if meta.get("is_error") or id in refused else "output"
                 refused.discard(id)
                 given = result_text(item.get("output"))
-                output = given if entry.value is None else glimpse(given)
+                output = given if entry.value is None else preview(given)
                 yield "tool_result", {"call_id": id, "tool": tools[id], field: output}
 
 
@@ -87,5 +87,5 @@ def _item(entry: Entry) -> dict[str, Any]:
     assert entry.meta and entry.ref
     if entry.value is not None:
         return unpack(entry.meta, entry.value)
-    preview = entry.ref.preview if entry.ref.kind == "text" else None
-    return {**entry.meta[MARK].get("fields", {}), "output": preview}
+    text = entry.ref.preview if entry.ref.kind == "text" else None
+    return {**entry.meta[MARK].get("fields", {}), "output": text}

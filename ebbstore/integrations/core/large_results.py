@@ -1,18 +1,22 @@
 """How a model gets a large result as a preview, and the tools with which it reads the rest."""
 
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from hashlib import sha256
 
 from ebbstore import AsyncStore, InvalidInput, LimitExceeded, NotFound, Ref, ValueExpired
 from ebbstore.integrations.core.session_items import MARK
-from ebbstore.toolkit.answer import glimpse
 from ebbstore.toolkit.entries import newest_first
+from ebbstore.toolkit.values import preview
 from ebbstore.toolkit.withheld import is_withheld
 
 READERS = ("read_output", "search_output")
 _PAGE = 16 * 1024
 _MATCHES = 30
 _DIGEST = 20  # characters of a SHA-256 that make a handle
+
+# The store and the conversation whose results the tools may read.
+reach: ContextVar[tuple[AsyncStore, str] | None] = ContextVar("ebbstore output tools", default=None)
 
 
 def notice(size: int, handle: str) -> str:
@@ -28,7 +32,7 @@ def previewed(text: str, tool: str | None, over: int | None) -> str:
         return text
     if len(data := text.encode(errors="surrogatepass")) <= over:
         return text
-    return f"{notice(len(data), sha256(data).hexdigest()[:_DIGEST])}{glimpse(text)}"
+    return f"{notice(len(data), sha256(data).hexdigest()[:_DIGEST])}{preview(text)}"
 
 
 def explain(error: Exception) -> str:
@@ -42,52 +46,54 @@ def explain(error: Exception) -> str:
     )
 
 
-async def _find(store: AsyncStore, conversation: str, handle: str) -> Ref:
+async def _find(handle: str) -> tuple[AsyncStore, Ref]:
+    if not (reached := reach.get()):
+        raise InvalidInput("This tool works only under run_turn.")
+    store, conversation = reached
     if len(handle) == _DIGEST:
         async for entry in newest_first(store, conversation, hidden=True):
             ref = entry.ref
             if entry.tool and ref and ref.sha256.startswith(handle) and not is_withheld(entry):
-                return ref
+                return store, ref
         raise NotFound(handle)
     output = await store.outputs.get(handle)
     if output.conversation != conversation or MARK not in (output.meta or {}):
         raise NotFound(handle)
-    return output.ref
+    return store, output.ref
 
 
-def readers(reach: Callable[[], tuple[AsyncStore, str]]) -> list[Callable[..., Awaitable[str]]]:
-    """The two tools, as functions. `reach` gives the store and the conversation of a call."""
+async def read_output(handle: str, offset: int = 0) -> str:
+    """Read a page of a large tool output.
 
-    async def read_output(handle: str, offset: int = 0) -> str:
-        """Read a page of a large tool output.
+    Args:
+        handle: The handle that came with the output's preview.
+        offset: Where to start, in bytes from 0.
+    """
+    try:
+        return await _page(*await _find(handle), offset)
+    except (ValueExpired, NotFound, InvalidInput, LimitExceeded) as error:
+        return explain(error)
 
-        Args:
-            handle: The handle that came with the output's preview.
-            offset: Where to start, in bytes from 0.
-        """
-        try:
-            return await _page(reach()[0], await _find(*reach(), handle), offset)
-        except (ValueExpired, NotFound, InvalidInput, LimitExceeded) as error:
-            return explain(error)
 
-    async def search_output(handle: str, text: str) -> str:
-        """Find a text in a large tool output. Gives offsets for read_output.
+async def search_output(handle: str, text: str) -> str:
+    """Find a text in a large tool output. Gives offsets for read_output.
 
-        Args:
-            handle: The handle that came with the output's preview.
-            text: The exact text to find, which is not a pattern.
-        """
-        try:
-            ref = await _find(*reach(), handle)
-            found = await reach()[0].values.grep(ref, text, limit=_MATCHES + 1)
-        except (ValueExpired, NotFound, InvalidInput, LimitExceeded) as error:
-            return explain(error)
-        lines = [f"line {m.line}, offset {m.offset}: {m.excerpt}" for m in found[:_MATCHES]]
-        if len(found) > _MATCHES:
-            lines.append(f"[These are the first {_MATCHES} matches. There are more.]")
-        return "\n".join(lines) or "No match."
+    Args:
+        handle: The handle that came with the output's preview.
+        text: The exact text to find, which is not a pattern.
+    """
+    try:
+        store, ref = await _find(handle)
+        found = await store.values.grep(ref, text, limit=_MATCHES + 1)
+    except (ValueExpired, NotFound, InvalidInput, LimitExceeded) as error:
+        return explain(error)
+    lines = [f"line {m.line}, offset {m.offset}: {m.excerpt}" for m in found[:_MATCHES]]
+    if len(found) > _MATCHES:
+        lines.append(f"[These are the first {_MATCHES} matches. There are more.]")
+    return "\n".join(lines) or "No match."
 
-    return [read_output, search_output]
+
+TOOLS: tuple[Callable[..., Awaitable[str]], ...] = read_output, search_output
 
 
 async def _page(store: AsyncStore, ref: Ref, offset: int) -> str:

@@ -21,7 +21,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import Interrupt
 
-from ebbstore import AsyncStore, InvalidInput, Meta, StepInDoubt
+from ebbstore import InvalidInput, Meta, StepInDoubt
 from ebbstore.integrations.core import large_results
 from ebbstore.toolkit import Turn, wrong_type
 from ebbstore.toolkit.stopped import IN_DOUBT
@@ -47,15 +47,9 @@ def needs_approval(tool: BaseTool) -> BaseTool:
 
 def output_tools() -> list[BaseTool]:
     """`read_output` and `search_output`. They reach only the results of the turn's conversation."""
-
-    def reach() -> tuple[AsyncStore, str]:
-        if not (steps := current.get()):
-            raise InvalidInput("This tool works only under run_turn.")
-        return steps.turn.store, steps.turn.attempt.submission.conversation
-
     return [
         StructuredTool.from_function(coroutine=each, parse_docstring=True)
-        for each in large_results.readers(reach)
+        for each in large_results.TOOLS
     ]
 
 

@@ -14,6 +14,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command, Interrupt
 
 from ebbstore import AsyncAttempt, InvalidInput, Meta
+from ebbstore.integrations.core.large_results import reach
 from ebbstore.integrations.core.sources import Sources
 from ebbstore.integrations.langgraph import tools, untold
 from ebbstore.integrations.langgraph.counting import Counting
@@ -68,6 +69,7 @@ async def run_turn(
     config = merge_configs(config, {"callbacks": [Counting(turn)]})
     run = _Run(turn, graph, saver, steps, config, options)
     token = tools.current.set(steps)
+    reached = reach.set((turn.store, attempt.submission.conversation))
     try:
         with run.sources.current(), turn.current():
             state = await run.answer(input or (lambda messages: {"messages": messages}))
@@ -76,6 +78,7 @@ async def run_turn(
         raise
     finally:
         tools.current.reset(token)
+        reach.reset(reached)
     await turn.answer.end()
     return state
 

@@ -1,6 +1,5 @@
 """Tools with which a model reads the rest of a result that it got as a preview."""
 
-from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -8,11 +7,9 @@ from agents import FunctionTool, function_tool
 from agents.tool_context import ToolContext
 
 from ebbstore import AsyncStore
-from ebbstore.integrations.core.large_results import explain, readers
+from ebbstore.integrations.core.large_results import TOOLS, explain, reach
 from ebbstore.integrations.openai_agents.sdk import copy_of
 from ebbstore.toolkit import check_name, wrong_type
-
-_reach: ContextVar[tuple[AsyncStore, str]] = ContextVar("ebbstore output tools")
 
 
 def output_tools(store: AsyncStore, conversation: str) -> list[FunctionTool]:
@@ -23,11 +20,11 @@ def output_tools(store: AsyncStore, conversation: str) -> list[FunctionTool]:
 
     def bound(shared: FunctionTool) -> FunctionTool:
         async def invoke(context: ToolContext[Any], arguments: str) -> Any:
-            before = _reach.set((store, conversation))
+            before = reach.set((store, conversation))
             try:
                 return await shared.on_invoke_tool(context, arguments)
             finally:
-                _reach.reset(before)
+                reach.reset(before)
 
         return copy_of(shared, on_invoke_tool=invoke)
 
@@ -37,8 +34,4 @@ def output_tools(store: AsyncStore, conversation: str) -> list[FunctionTool]:
 @cache
 def _tools() -> list[FunctionTool]:
     """Made once, since building their schemas would be a tenth of each turn."""
-
-    return [
-        function_tool(each, failure_error_function=lambda _, error: explain(error))
-        for each in readers(_reach.get)
-    ]
+    return [function_tool(each, failure_error_function=lambda _, e: explain(e)) for each in TOOLS]

@@ -21,14 +21,13 @@ from ebbstore.integrations.core.session_items import (
     with_result,
 )
 from ebbstore.integrations.core.tool_results import expired_text
-from ebbstore.toolkit import MAX_META, json_size
+from ebbstore.toolkit import MAX_META, json_size, values
 from ebbstore.toolkit.questions import REDACTED, REMOVED
 
 # The key of meta under which the captions of a result outlive its images and files.
 _OUTLINE = "openai_outline"
 _MEDIA = ("computer_call_output", "image_generation_call", "video_read_call_output")
 _BASE64 = re.compile(r"[A-Za-z0-9+/=]{200,}")
-_EDGE = 2048
 _EMPTY_CALLS: dict[str, Item] = {
     "custom_tool_call": {"input": ""},
     "shell_call": {"action": {"commands": []}},
@@ -120,9 +119,9 @@ def _previewed(meta: Meta, ref: Ref, handle: str, over: int, whole: Item | None)
     if whole is None or not _has_media(meta, parts := whole["output"]):
         return _shaped(note, notice + ref.preview, ref)
     text = "\n".join(part["text"] for part in parts if is_text(part))
-    if json_size(text) <= max(over, 2 * _EDGE):
+    if json_size(text) <= over or (cut := values.preview(text)) is text:
         return whole
-    short = _text(f"{notice}{text[:_EDGE]}\n[...]\n{text[-_EDGE:]}")
+    short = _text(notice + cut)
     return {**whole, "output": [short, *(part for part in parts if not is_text(part))]}
 
 

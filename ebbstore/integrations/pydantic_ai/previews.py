@@ -3,7 +3,6 @@
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,15 +12,12 @@ from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, Tool
 from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 
-from ebbstore import AsyncStore
 from ebbstore.integrations.core import large_results
-
-reach: ContextVar[tuple[AsyncStore, str]] = ContextVar("ebbstore output tools")
 
 
 @cache
 def reader_tools() -> FunctionToolset[Any]:
-    return FunctionToolset(large_results.readers(reach.get), id="ebbstore")
+    return FunctionToolset([*large_results.TOOLS], id="ebbstore")
 
 
 class Previewing(WrapperModel):

@@ -14,8 +14,9 @@ from pydantic_ai.messages import ModelRequest, UserPromptPart
 from pydantic_core import to_jsonable_python
 
 from ebbstore import AsyncAttempt, EbbstoreError, InvalidInput
+from ebbstore.integrations.core.large_results import reach
 from ebbstore.integrations.core.sources import Sources
-from ebbstore.integrations.pydantic_ai import previews, untold
+from ebbstore.integrations.pydantic_ai import untold
 from ebbstore.integrations.pydantic_ai.chat import Chat
 from ebbstore.integrations.pydantic_ai.conversations import EbbConversationStore
 from ebbstore.integrations.pydantic_ai.steps import Steps
@@ -51,7 +52,7 @@ async def run_turn(
     chats, sources = _chats(turn.store, keep=turn.keep), Sources()
     await turn.begin()
     chat = await _history(turn, chats, sources, scope)
-    token = previews.reach.set((turn.store, attempt.submission.conversation))
+    token = reach.set((turn.store, attempt.submission.conversation))
     try:
         result = await _answer(turn, steps, agent, chat, sources, options)
     except BaseException as error:
@@ -61,7 +62,7 @@ async def run_turn(
                 await steps.discard()
         raise
     finally:
-        previews.reach.reset(token)
+        reach.reset(token)
     if not isinstance(result.output, str | None) and steps.last and steps.last.tool_calls:
         # The model gave it as the arguments of a call, so no text has told it.
         await turn.answer.say(as_text(to_jsonable_python(result.output, fallback=str)), "output")
