@@ -8,13 +8,14 @@ from datetime import UTC, datetime
 
 import pytest
 
-from ebbstore import AsyncStore
+from ebbstore import AsyncStore, Store
+from ebbstore.importers import import_file
 from ebbstore.integrations.ai_sdk import chat_messages
 from ebbstore.integrations.openai_agents import EbbSession
 from tests.integrations.turns import brief
 from tests.releases import adapters_0_2 as old
 from tests.servers import PgBouncer
-from tests.support import Clock
+from tests.support import ROOT, Clock
 
 pytestmark = pytest.mark.anyio
 
@@ -62,3 +63,24 @@ async def test_histories_read_as_they_did_and_a_waiting_run_resumes(tree, url, t
             before = then["histories"][name]
             assert now[: len(before)] == before and "third" in str(now[len(before) :]), name
         assert (await store.audit.verify()).ok
+
+
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize("exporter", ["0.2.0", "this one"])
+async def test_its_turns_are_imported_as_they_were(tree, url, tmp_path, exporter):
+    def run(tree, *words):
+        env = {**os.environ, "PYTHONPATH": str(tree)}
+        subprocess.run([sys.executable, *words], cwd=tree, env=env, check=True)
+
+    run(tree, old.__file__, url, tmp_path / "read.json")
+    then, file = json.loads((tmp_path / "read.json").read_text()), tmp_path / "turns.jsonl"
+    if exporter != "0.2.0":
+        Store(url).close()  # which migrates it
+    run(tree if exporter == "0.2.0" else ROOT, "-m", "ebbstore", "export", url, "turns", "-o", file)
+    with Store(tmp_path / "new.db") as new:
+        import_file(new, file)
+    async with AsyncStore(tmp_path / "new.db") as new:
+        assert await EbbSession(new, "turns").get_items() == then["histories"]["turns"]
+        page = list(map(outline, await chat_messages(new, "turns", reveal_tools=True)))
+    assert list(filter(None, page)) == list(map(outline, then["page"]))
+    assert page.count([]) == (2 if exporter == "0.2.0" else 0)  # it did not say which had joined
