@@ -287,7 +287,7 @@ class AsyncConversations(Section):
         """
         name = _name(conversation)
         await self._run(
-            lambda tx: visibility.show(tx, name, ids, visible=False, imports=True),
+            lambda tx: visibility.show(tx, name, ids, visible=False),
             visibility.to_show(name, ids),
         )
 
@@ -295,7 +295,7 @@ class AsyncConversations(Section):
         """Show retracted entries again, in their old places."""
         name = _name(conversation)
         await self._run(
-            lambda tx: visibility.show(tx, name, ids, visible=True, imports=True),
+            lambda tx: visibility.show(tx, name, ids, visible=True),
             visibility.to_show(name, ids),
         )
 

@@ -55,10 +55,10 @@ class AsyncStreams(Section):
     async def parts(self, streams: Iterable[str]) -> list[tuple[Stream, list[Chunk]]]:
         """Like `fetch`, but each run of text or reasoning is one chunk, and they never expire.
 
-        A chunk's `seq` is that of its run's last. Once the stored chunks have gone, a tool's result
-        is cut to a preview past 8 KiB, and other data past Retention.expire_over. Calls, requests
-        for approval and reasoning stay whole. Text is left out if the stream's message has expired,
-        or was given to `complete` after typed chunks.
+        A chunk's `seq` is that of its run's last. Once the stored chunks have gone, data is cut
+        to a preview past Retention.expire_over, and a tool's result also past 8 KiB. Calls,
+        requests for approval and reasoning stay whole. Text is left out if the stream's message has
+        expired, or was given to `complete` after typed chunks.
         """
         read = partial(answers.parts_of, self._engine.reader, _ids(streams))
         return await self._runtime.call(read)

@@ -17,7 +17,6 @@ from ebbstore.infrastructure.commit.needs import Needs
 from ebbstore.infrastructure.commit.transaction import Transaction
 from ebbstore.infrastructure.eventlog import log
 from ebbstore.projections.aggregates import First
-from ebbstore.projections.view import slices
 
 _REPEATED = "submission", "stream"
 _REPEATING = sorted(topics_of(MessageAppended, VisibilityChanged))
@@ -29,33 +28,19 @@ def to_show(name: str, ids: Sequence[object], fence: Fence | None = None) -> Nee
 
 
 def show(
-    tx: Transaction,
-    name: str,
-    ids: Sequence[str],
-    fence: Fence | None = None,
-    *,
-    visible: bool,
-    imports: bool = False,
+    tx: Transaction, name: str, ids: Sequence[str], fence: Fence | None = None, *, visible: bool
 ) -> None:
     """Hide or restore entries, and with a submission or a stream the messages that repeat it.
 
     An agent's answer goes whole, since its copies are not split as its streams are.
-    With `imports` it takes a read, to tell the messages that an import has made of those.
     """
     author = submissions.owned(tx, fence).id if fence else None
     changed = show_as(tx, name, ids, visible=visible, submission=author)
-    messages = [id for id, first in changed.items() if first.kind == "message" and imports]
-    imported = {
-        event.originator_id
-        for some in slices(messages)
-        for event in tx.repository.value_events(some)
-        if (getattr(event, "meta", None) or {}).get("imported_from") in _REPEATED
-    }
     for id in [id for id, first in changed.items() if first.kind == "stream"]:
         if len(answer := _answer_with(tx, id)) > 1 and _is_an_agents(tx, id, changed[id]):
             changed |= show_as(tx, name, answer, visible=visible, submission=author)
     for id, first in changed.items():
-        if first.kind in _REPEATED or id in imported:
+        if first.kind in _REPEATED:
             following = _repeating(tx, id, first, hidden=visible)
             show_as(tx, name, following, visible=visible, submission=author, because=id)
 

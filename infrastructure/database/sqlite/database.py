@@ -20,7 +20,7 @@ from ebbstore.infrastructure.database.interface import (
 )
 from ebbstore.infrastructure.database.sqlite import files, opening, reading
 from ebbstore.infrastructure.database.sqlite.backup_file import remove_leftovers
-from ebbstore.infrastructure.database.sqlite.old_format import MigratedCopy
+from ebbstore.infrastructure.database.sqlite.migrated_copy import MigratedCopy
 from ebbstore.infrastructure.database.sqlite.pool import Pool
 from ebbstore.infrastructure.database.sqlite.reserve import Reserve
 from ebbstore.infrastructure.database.sqlite.session import Copying, Session, damaged
