@@ -1,5 +1,6 @@
 """How a store uses its connections."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -65,5 +66,19 @@ def test_spare_connections_are_closed_in_time(named, states, monkeypatch):
 def test_threads_share_the_few_connections_that_a_role_may_have(store, url, role, as_writer):
     store.messages.append("chat", "user", "hi")
     sql(url, f"ALTER ROLE {role} CONNECTION LIMIT 2")
-    with Store(as_writer, scheduler=False) as limited:
-        read_at_once(limited, threads=6)
+    done, reads = threading.Event(), [0] * 8
+
+    def read(thread):
+        while not done.is_set():
+            reads[thread] += len(limited.conversations.timeline("chat"))
+
+    with Store(as_writer, scheduler=False) as limited, ThreadPoolExecutor(len(reads)) as pool:
+        readers = pool.map(read, range(len(reads)))
+        try:
+            for _ in range(50):
+                limited.messages.append("other", "user", "hi")
+            eventually(lambda: min(reads) >= 50)
+        finally:
+            done.set()
+        list(readers)
+    assert max(reads) < 20 * min(reads)

@@ -43,6 +43,7 @@ from ebbstore.projections.view import T, moment, scalar
 RECONNECT_SECONDS = 60.0  # how long a call waits for the server to come back
 _CLOCK_LIFE = 10.0  # seconds after which a reader asks for the server's time again
 _LISTEN_RETRY = 1.0
+_WARN_EVERY = 10.0
 _SCRUB_SECONDS = 3
 _CLOCK = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
 _SIZES = """
@@ -69,7 +70,7 @@ class PostgresDatabase(Database):
         self._write_lock = threading.Lock()
         self._beside = threading.BoundedSemaphore(4)  # stalled, they leave connections for reads
         self._listener: Session | None = None
-        self._listen_at = float("-inf")
+        self._listen_at = self._warn_at = float("-inf")
         self._pool: Pool | None = None
 
     def open(self, migrate: Migrate) -> None:
@@ -153,18 +154,18 @@ class PostgresDatabase(Database):
 
     def _lend(self, work: Callable[[Session], T], *, writes: bool = True) -> T:
         """Run `work`, again on a new connection if the old one is lost."""
-        give_up, is_reported = None, False
+        give_up = None
         while pool := self._pool:
             try:
                 return pool.lend(partial(retry_on_lock_timeout, work=work), writes=writes)
             except (Disconnected, Unreachable) as error:
-                if isinstance(error, Unreachable) and not is_reported:
-                    logger.warning("%s. The call waits, and tries again.", error)
-                    is_reported = True
+                if isinstance(error, Unreachable) and time.monotonic() >= self._warn_at:
+                    self._warn_at = time.monotonic() + _WARN_EVERY
+                    logger.warning("%s. Calls wait, and try again.", error)
                 give_up = give_up or time.monotonic() + RECONNECT_SECONDS
                 if time.monotonic() > give_up:
                     raise StorageError(f"Cannot reach {self.name}: {error}") from None
-                time.sleep(0.02 if isinstance(error, Disconnected) else 0.1)
+                time.sleep(0.02)
         raise StoreClosed(f"{self.name} is closed. Open a new Store.")
 
     def read(self, work: Callable[[Session], T]) -> T:
