@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import pytest
 
-from ebbstore import Attachment, Retry, Worker
+from ebbstore import Attachment, Conflict, Retry, Worker
 from tests.support import ROOT
 from tests.turns.driving import (
     ANSWER,
@@ -333,3 +333,17 @@ async def test_a_tool_that_awaits_approval_may_be_removed(
     ]
     prompt = await next_prompt(astore, handler, provider)
     assert (prompt[:8], prompt[-1]) == (STORY[:8], "All done.")
+
+
+@pytest.mark.parametrize("entry", ["id", "stream_id"])
+async def test_a_turn_that_waits_keeps_its_words(astore, provider, handler_with, entry):
+    happened, provider.script = [], ops_script
+    waiting = await parked(astore, handler := handler_with(ops(happened.append)))
+    before = await page(astore)
+    with pytest.raises(Conflict, match="Abort the turn first"):
+        await astore.conversations.retract("chat", getattr(waiting, entry))
+    assert await page(astore) == before
+    await finish(astore, waiting.id, handler)
+    assert sorted(happened) == ["deploy", "read_log", "send_email"]
+    await astore.conversations.retract("chat", getattr(waiting, entry))
+    assert await page(astore) != before

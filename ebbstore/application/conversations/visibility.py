@@ -6,7 +6,7 @@ from typing import Any
 from ebbstore.application.queue import submissions
 from ebbstore.domain import checks
 from ebbstore.domain.conversation_events import VisibilityChanged
-from ebbstore.domain.errors import NotFound
+from ebbstore.domain.errors import Conflict, NotFound
 from ebbstore.domain.event import topics_of
 from ebbstore.domain.message import MessageAppended
 from ebbstore.domain.parts import OF_A_TURN
@@ -36,6 +36,9 @@ def show(
     """
     author = submissions.owned(tx, fence).id if fence else None
     changed = show_as(tx, name, ids, visible=visible, submission=author)
+    for id, first in changed.items() if not (visible or fence) else ():
+        if first.kind in _REPEATED and tx.conversation(name).unsettled:
+            _require_no_replay(tx, id, first)
     for id in [id for id, first in changed.items() if first.kind == "stream"]:
         if len(answer := _answer_with(tx, id)) > 1 and _is_an_agents(tx, id, changed[id]):
             changed |= show_as(tx, name, answer, visible=visible, submission=author)
@@ -87,6 +90,20 @@ def _answer_with(tx: Transaction, id: str) -> list[str]:
         streams.append(last)
         last = tx.repository.find(last).origin.follows
     return streams if id in streams else []
+
+
+def _require_no_replay(tx: Transaction, id: str, first: First) -> None:
+    """An agent's turn replays what it has said, and without that would do its work again."""
+    find = tx.repository.find
+    turn = id if first.kind == "submission" else find(id).author if _answer_with(tx, id) else None
+    if not turn or (run := submissions.running_for(tx, turn)).settled or run.abort_at:
+        return
+    is_telling = run.stream_id and OF_A_TURN in (find(run.stream_id).origin.meta or {})
+    if is_telling or _repeating(tx, id, first, hidden=False):
+        raise Conflict(
+            f"Entry {id} belongs to an agent's turn that is {run.state}, and still needs it. "
+            "Abort the turn first, rewind it, or wait until it has settled."
+        )
 
 
 def _is_an_agents(tx: Transaction, id: str, first: First) -> bool:
