@@ -366,6 +366,14 @@ class Submission(EntryAggregate[events.SubmissionAdmitted]):
         end = ends.get(state, events.SubmissionAborted)
         self._trigger(end, now, attachments_expire_at=due, **outcome)
 
+    def answered_in(self, now: datetime, stream_id: str) -> None:
+        """For a settled one from another store, once the last stream of its answer has come."""
+        self._trigger(events.SubmissionStreamed, now, stream_id=stream_id)
+
+    def came_due(self, now: datetime, end_of_line: int) -> None:
+        """For a settled copy of a delayed one, whose turn came after all that are before here."""
+        self._trigger(events.SubmissionDue, now, place=end_of_line)
+
     def expire(self, now: datetime) -> None:
         self._trigger(events.AttachmentsExpired, now)
 

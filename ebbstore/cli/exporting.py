@@ -101,11 +101,9 @@ def _lines(
         fields = {name: getattr(found, name) for name in (*names, "retained", "paused")}
         fields |= {"thread": _thread(store, found.id), "schedules": schedules[found.id]}
         yield {"type": "conversation"} | fields
-        why: dict[str, dict[str, Any]] = {}
+        why, due = _only_in_the_log(store, found.id)
         for page in lookups.content(store, found.id):
             work = lookups.work_of(store, page)
-            if not why and any(entry.retracted for entry in page):
-                why = _retractions(store, found.id)
             # A stream's chunks say more than its message if some are typed, or if it has none yet.
             ids = [
                 id for id, w in work.items() if isinstance(w, Stream) and (w.parts or not w.message)
@@ -116,6 +114,7 @@ def _lines(
             for entry in page:
                 advance("entries", entries := entries + 1, 0)
                 more = why.get(entry.id, {}) if entry.retracted else {}
+                more = more | ({"then_due": due[entry.id]} if entry.id in due else {})
                 for line in _entry(entry, work.get(entry.id), more, parts.get(entry.id, []), files):
                     expired += line.get("expired", False)
                     yield line
@@ -130,14 +129,21 @@ def _thread(store: Store, conversation: str) -> str | None:
     return thread if is_held == conversation else None
 
 
-def _retractions(store: Store, conversation: str) -> dict[str, dict[str, Any]]:
-    """By entry, the turn that last hid it and the entry with which it went."""
-    return {
-        id: {"retracted_by": event.data.get("submission"), "because": event.data.get("because")}
-        for event in store.audit.replay(conversation)
-        if event.topic == "ebb.conversation.retracted"
-        for id in event.data["ids"]
-    }
+def _only_in_the_log(
+    store: Store, conversation: str
+) -> tuple[dict[str, dict[str, Any]], dict[str, list[str]]]:
+    """By entry, why it was last hidden. By submission, the delayed that came due after it."""
+    why, due, last = dict[str, dict[str, Any]](), defaultdict[str, list[str]](list), ""
+    for event in store.audit.replay(conversation):
+        data = event.data
+        if event.topic == "ebb.conversation.retracted":
+            cause = {"retracted_by": data.get("submission"), "because": data.get("because")}
+            why |= dict.fromkeys(data["ids"], cause)
+        elif event.topic == "ebb.submission.admitted":
+            last = data["id"]
+        elif event.topic == "ebb.submission.due" and data["place"] == event.position:
+            due[last] += [data["id"]] if data["id"] != last else []
+    return why, due
 
 
 def _entry(
@@ -159,6 +165,7 @@ def _entry(
         **{name: getattr(record, name) for name in _OF_WORK if hasattr(record, name)},
         "retracted": entry.retracted,
         **why,
+        **({"chunks": len(parts)} if entry.kind == "stream" else {}),
         "values": len(refs),
     }
     for ref in refs:

@@ -4,11 +4,15 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ebbstore import Conflict, LogEntry, Meta, Ref, Store
 from ebbstore.importers.parsing import Era, ParsedEntry, ParseState
+from ebbstore.toolkit.entries import no_sidecars
 
+_id_of = attrgetter("id")
 _LEFT_OUT = "entry that an import by 0.1.0 left out"
 
 
@@ -32,7 +36,7 @@ class ExistingEntries:
     """A file may add to a conversation only if all that is there is the file's own beginning."""
 
     def __init__(self, store: Store, conversation: str, state: ParseState) -> None:
-        self._conversation = conversation
+        self._store, self._conversation = store, conversation
         self._state = state
         # The log, not the timeline, so that a retracted entry is not taken for a new one.
         # Only the event that adds an entry has the field `key`.
@@ -65,6 +69,11 @@ class ExistingEntries:
         for _ in waiting:
             self._state.skip(_LEFT_OUT)
 
+    @cached_property
+    def _shown(self) -> set[str]:
+        """An export that hides one of these has been edited since, and cannot be added to them."""
+        return set(self._store.conversations.map(self._conversation, _id_of, load=no_sidecars))
+
     def _match(self, event: LogEntry, number: int, entry: ParsedEntry) -> None:
         key, slash, version = (event.data["key"] or "").partition("/")
         if key not in (_key(number), _old_key(number)):
@@ -73,7 +82,7 @@ class ExistingEntries:
             same = slash + version == entry.version and _same(event, entry, exact=True)
         else:
             same = any(_same(event, each, exact=False) for each in (entry.former, entry) if each)
-        if not same:
+        if not same or (entry.past and entry.past.hidden and event.data["id"] in self._shown):
             raise self._conflict("was imported from another file, or this one has changed here")
         self.count += 1
         if entry.turn is not None:

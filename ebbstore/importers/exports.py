@@ -125,14 +125,14 @@ class Export:
         if len({type(each) for each in values[1:]}) > 1:
             raise InvalidInput("These attachments expired during the export. Export it again.")
         if kind == "stream":
-            fields["chunks"] = chunks = self._chunks()
+            fields["chunks"] = chunks = self._chunks(record.get("chunks"))
             values = values or ["".join([each.data for each in chunks if each.type == "text"])]
         at, meta = _time(record.get("at")), check_meta(record.get("meta"))
         fields |= {"hidden": record.get("retracted") is True, "attachments": values[1:]}
         fields |= {"id": id, "kind": kind, "redacted": record.get("redacted") is True}
+        fields["notes"] = check_meta(record.get("notes"))
         return ParsedEntry(
             *(kind == "output", name, values[0], at, meta),
-            notes=check_meta(record.get("notes")),
             past=PastEntry(values[0], meta=meta, at=at, **fields),
             version="" if name else f"/{fields['state']}:{self._id(record, 'stream_id')}",
         )
@@ -163,6 +163,12 @@ class Export:
         fields: Record = {"state": check_name(record.get("state"), "state", 20)}
         fields["error"] = None if record.get("error") is None else _preview(record["error"])
         if record["kind"] == "submission":
+            if record.get("submission") is not None:
+                raise InvalidInput('A submission has no "submission".')
+            if not isinstance(due := record.get("then_due", []), list):
+                raise InvalidInput('This entry has no valid "then_due".')
+            earlier = (self._link({"then_due": each}, "then_due") for each in due)
+            fields["then_due"] = [*filter(None, earlier)]
             if "stream_id" in record:
                 self._answers[id] = self._id(record, "stream_id")
             fields |= {field: self._link(record, field) for field in ("joined_to", "retry_of")}
@@ -176,7 +182,8 @@ class Export:
             last[turn] = id
         return fields
 
-    def _chunks(self) -> list[Chunk]:
+    def _chunks(self, count: object) -> list[Chunk]:
+        """Release 0.2.0 did not count them."""
         chunks: list[Chunk] = []
         while (line := self._take("chunk", "entry", "conversation", "end"))["type"] == "chunk":
             type, data = check_name(line.get("chunk_type"), "chunk_type"), line.get("data")
@@ -185,6 +192,8 @@ class Export:
             check_json([data])
             chunks.append(Chunk(len(chunks), data, type))
         self._ahead.append(line)
+        if count not in (None, len(chunks)):
+            raise InvalidInput("The stream that ends here does not have its count of chunks.")
         return chunks
 
     def _expired(self, line: Record) -> Ref:

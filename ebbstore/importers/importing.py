@@ -253,14 +253,15 @@ class _Import:
 
     def _add_past(self, conversation: str, run: list[tuple[str, ParsedEntry]]) -> None:
         answers = self._state.answers
-        new = [replace(p, key=k, stream_id=answers.get(p.id)) for k, e in run if (p := e.past)]
+        new = [
+            replace(past, key=key, is_answer=answers.get(past.submission or "") == past.id)
+            for key, entry in run
+            if (past := entry.past)
+        ]
         if new:
             add_past(self._store, conversation, new)
         self._retracted.update(past.id for past in new if past.hidden)
         self._outputs.update(entry.is_output for _, entry in run)
-        for past, (_, entry) in zip(new, run, strict=True):
-            if entry.notes is not None:
-                self._store.conversations.annotate(conversation, past.id, entry.notes)
 
     def _take(self) -> tuple[str, ParsedEntry]:
         new: Unwritten = pickle.load(self._spool)

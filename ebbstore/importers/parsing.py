@@ -59,7 +59,6 @@ class ParsedEntry:
     rewind: Rewind | None = None
     era: Era = Era.ALL
     former: "ParsedEntry | None" = None  # as 0.1.0 stored it, if that differs
-    notes: Meta | None = None
     past: PastEntry | None = None  # all that an export says of it
     version: str = ""  # ends its key, for what may have changed by a later export
 

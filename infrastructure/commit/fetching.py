@@ -350,7 +350,6 @@ def _restore(row: Snapshot) -> Submission:
     submission.attempts, submission.claimed = row.attempts, row.claimed
     submission.spared = row.spared
     submission.place, submission.not_before = row.place, None
-    submission.stream_id, submission.joined_to = row.stream_id, row.joined_to
     for name in ("lease_until", "deadline", "abort_at", "not_before"):
         if (stored := getattr(row, name)) is not None:
             setattr(submission, name, moment(stored))
@@ -360,6 +359,7 @@ def _restore(row: Snapshot) -> Submission:
             submission.suspension = last
         else:
             last.apply(submission)
+    submission.stream_id, submission.joined_to = row.stream_id, row.joined_to
     return submission
 
 

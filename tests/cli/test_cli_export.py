@@ -232,3 +232,71 @@ def test_an_export_has_a_chat_s_schedules_and_an_import_starts_none(store, other
     assert "Sum up my day" in text and "Europe/Paris" in text and "Not for her" not in text
     assert import_file(other, path).skipped == {"conversation's schedules": 1}
     assert other.schedules.list() == []
+
+
+def test_a_later_export_with_an_edit_is_refused(store, other, export):
+    answer(store, "one")
+    answer(store, "typo")
+    import_file(other, path := export("c"))
+    path.unlink()
+    store.conversations.rewind("c", to=store.submissions.list()[1].id)
+    answer(store, "fixed")
+    with pytest.raises(Conflict, match="has changed"):
+        import_file(other, path := export("c"))
+    other.conversations.rewind("c", to=other.submissions.list()[1].id)
+    import_file(other, path)
+    assert [e.value for e in other.conversations.timeline("c")][::2] == ["one", "fixed"]
+
+
+@pytest.mark.parametrize("way", ["import", "fork", "a fork's import"])
+def test_a_delayed_turn_keeps_its_place_among_the_turns(store, other, export, clock, way):
+    store.submissions.admit("c", "reminder", not_before=clock() + timedelta(hours=1))
+    answer(store, "one")
+    clock.advance(hours=2)
+    store.submissions.claim("w").complete()
+    answer(store, "two")
+    store.conversations.fork("c", "d")
+    name, copy = "c" if way == "import" else "d", store if way == "fork" else other
+    import_file(other, export(name))
+    copy.conversations.rewind(name, to=copy.conversations.timeline(name)[0].id)
+    assert [e.value for e in copy.conversations.timeline(name)] == ["one", "on one"]
+    assert copy.audit.verify().ok
+
+
+def test_an_import_that_is_cut_off_leaves_whole_entries(store, other, export):
+    def cut_off(stage, done, total):
+        if stage == "writing":
+            raise KeyboardInterrupt
+
+    store.messages.append("c", "system", "so that a batch ends between a question and its answer")
+    for number in range(130):
+        sent = store.submissions.admit("c", str(number))
+        (attempt := store.submissions.claim("w")).stream().append("Done.")
+        attempt.complete()
+        store.conversations.annotate("c", sent.id, {"stars": 5})
+    with pytest.raises(KeyboardInterrupt):
+        import_file(other, path := export("c"), progress=cut_off)
+    *whole, last = other.submissions.list(limit=200)
+    assert last.stream_id is None and all(other.streams.get(each.stream_id) for each in whole)
+    import_file(other, path)
+    assert other.submissions.answer(last.id) == "Done." and other.audit.verify().ok
+    assert sum(bool(e.notes) for e in other.conversations.timeline("c", limit=300)) == 130
+
+
+def test_an_export_that_lacks_a_chunk_or_nests_a_submission_is_refused(store, other, export):
+    answer(store, "one")
+    store.submissions.admit("c", "go")
+    stream = store.submissions.claim("w").stream()
+    stream.append("first half")
+    stream.emit("note", 1)
+    stream.flush()
+    lines = list(map(json.loads, (path := export("c")).read_text().splitlines()))
+    first, second = (line for line in lines if line.get("kind") == "submission")
+    for edited, reason in (
+        ([line for line in lines if line.get("data") != "first half"], "count of chunks"),
+        ([e | {"submission": first["id"]} if e is second else e for e in lines], "no .submission"),
+    ):
+        path.write_text("".join(json.dumps(line) + "\n" for line in edited))
+        with pytest.raises(InvalidInput, match=reason):
+            import_file(other, path)
+    assert other.conversations.list() == []

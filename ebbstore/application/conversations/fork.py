@@ -1,6 +1,7 @@
 """Copies a conversation's settled history. The copy shares the values and loads none."""
 
 import secrets
+from bisect import insort
 from datetime import timedelta
 from functools import partial
 
@@ -10,6 +11,7 @@ from ebbstore.application.queue import submissions
 from ebbstore.application.values import deadlines
 from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.entry import Fork
+from ebbstore.domain.submission import Submission
 from ebbstore.infrastructure import new_id
 from ebbstore.infrastructure.commit.repository import Repository
 from ebbstore.infrastructure.commit.transaction import Transaction
@@ -63,7 +65,7 @@ def fork(
     lineage.save(tx, target, keep_idle, source)
     copied: set[str] = set()
     into = Fork(tx.now, to, target.token, new_id()[:12], secrets.token_hex(), copied.__contains__)
-    done = 0
+    done, delayed = 0, list[tuple[int, str]]()
     for entries in turns.shown(tx, source.token, cut, 0, until):
         linked = list({id for entry, _ in entries for id in entry.links() if id} - cut.turns)
         copied.clear()
@@ -73,9 +75,22 @@ def fork(
         due = deadlines.of_own_values(sql, [e for e, expired in entries if not expired], tx.now)
         for entry, expired in entries:
             if entry.settled and not cut.takes(entry):
+                if isinstance(entry, Submission):
+                    _take_turns(tx, delayed, entry.origin.entry)
+                    if entry.place > entry.origin.entry:
+                        insort(delayed, (entry.place, into.id(entry.id)))
                 tx.save(entry.copy(into, tx.next_position, expired, due.get(entry.id)))
         progress("entries", done := done + len(entries), max(done, source.entries))
         del entries  # or two steps' would be held at once
+    _take_turns(tx, delayed, LARGEST)
     if source.paused and before is None and until == LARGEST:
         target.pause(tx.now, new_id())  # after the copies, so that it revives none of them
         tx.save(target)
+
+
+def _take_turns(tx: Transaction, delayed: list[tuple[int, str]], before: int) -> None:
+    """`delayed` are copies, by their originals' places. They keep that order among the turns."""
+    while delayed and delayed[0][0] < before:
+        turn: Submission = tx.repository.entry(delayed.pop(0)[1], "submission")
+        turn.came_due(tx.now, tx.next_position)
+        tx.save(turn)

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
-from ebbstore.application.conversations import visibility
+from ebbstore.application.conversations import changes, visibility
 from ebbstore.application.runtime import Runtime
 from ebbstore.application.writing import drafts
 from ebbstore.application.writing.entries import Draft
@@ -17,7 +17,7 @@ from ebbstore.domain.entry import Header
 from ebbstore.domain.message import Message
 from ebbstore.domain.output import ToolOutput
 from ebbstore.domain.records import DEFAULT_QUEUE, Chunk, NewEntry, Purpose, amend
-from ebbstore.domain.refs import Measure, Ref
+from ebbstore.domain.refs import Measure, Meta, Ref
 from ebbstore.domain.stream import Stream
 from ebbstore.domain.submission import Submission, Terms
 from ebbstore.infrastructure.commit.needs import together
@@ -29,7 +29,8 @@ class PastEntry(NewEntry):
     """An entry of an export, checked, and with this store's ids. An expired value is a Ref.
 
     `retracted_by` is the turn that hid it, and `because` the entry with which it was hidden.
-    `hid` are the earlier entries that a submission's turn has hidden.
+    `hid` are the earlier entries that a submission's turn has hidden, and `then_due` the delayed
+    submissions that took their turns next. A stream `is_answer` if its turn ended with it.
     """
 
     id: str = ""
@@ -37,6 +38,7 @@ class PastEntry(NewEntry):
     submission: str | None = None
     purpose: Purpose | None = None
     redacted: bool = False
+    notes: Meta | None = None
     retracted_by: str | None = None
     because: str | None = None
     state: str = ""
@@ -44,11 +46,12 @@ class PastEntry(NewEntry):
     attachments: Sequence[Any] = ()
     attempts: int = 0
     queue: str = DEFAULT_QUEUE
-    stream_id: str | None = None
+    then_due: Sequence[str] = ()
     joined_to: str | None = None
     retry_of: str | None = None
     hid: Sequence[str] = ()
     follows: str | None = None
+    is_answer: bool = False
     chunks: Sequence[Chunk] = ()
 
 
@@ -76,6 +79,8 @@ async def add(runtime: Runtime, name: str, entries: Sequence[PastEntry]) -> None
                 if past.id not in known:
                     _settle(tx, work.adding(draft)(tx), measures, past)
                     _hide(tx, name, past)
+                    if past.notes is not None:
+                        changes.annotate(tx, name, past.id, past.notes)
 
         needs = together([visibility.to_show(name, ids), *[draft.needs for draft, _ in made]])
         await runtime.write(write, None, needs)
@@ -122,14 +127,20 @@ async def _draft(work: Unit, name: str, past: PastEntry) -> tuple[Draft, list[An
 
 def _settle(tx: Transaction, entry: Any, measures: list[Any], past: PastEntry) -> None:
     if past.kind == "submission":
-        links = {"stream_id": past.stream_id, "joined_to": past.joined_to}
-        entry.end_as(tx.now, past.state, attempts=past.attempts, error=past.error, **links)
+        outcome = {"attempts": past.attempts, "error": past.error, "joined_to": past.joined_to}
+        entry.end_as(tx.now, past.state, **outcome)
     elif past.kind == "stream":
         entry.end_as(tx.now, past.state, len(past.chunks) or 1, measures, past.error)
     if any(isinstance(each, _Gone) for each in measures):
         entry.expire(tx.now)
     if entry.pending_events:
         tx.save(entry)
+    if past.is_answer:  # only now, so that a turn never names a stream that has yet to come
+        (turn := tx.repository.entry(past.submission, "submission")).answered_in(tx.now, entry.id)
+        tx.save(turn)
+    for id in past.then_due:
+        (turn := tx.repository.entry(id, "submission")).came_due(tx.now, tx.next_position)
+        tx.save(turn)
 
 
 def _hide(tx: Transaction, name: str, past: PastEntry) -> None:
