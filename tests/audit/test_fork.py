@@ -39,9 +39,10 @@ def test_a_fork_shows_the_same_history_and_stores_no_value_again(store, clock):
 
 @pytest.mark.sqlite_only
 def test_a_fork_loads_no_value(open_store, url):
+    with open_store() as writer:  # whose caches hold values, and whose last flush may come late
+        chat(writer)
     with Probe(url) as probe:
         store = open_store()
-        chat(store)
         work = probe.watch(lambda: store.conversations.fork("chat", "copy"))
     assert "events" in work.tables
     assert not work.tables & {"parts", "segments"}
