@@ -24,6 +24,7 @@ Expiry: TypeAlias = Literal["kept", "expiring", "held", "expired"]
 _WAITS = 5
 _BLOCKED = "[An output guardrail blocked this answer.]"
 T = TypeVar("T")
+_PAGE = 256
 
 
 def existing(store: Store, conversation: str) -> Conversation:
@@ -37,12 +38,14 @@ def existing(store: Store, conversation: str) -> Conversation:
 
 
 def entries(store: Store, name: str, after: int = 0, *, hidden: bool = False) -> Iterator[Entry]:
-    while page := store.conversations.timeline(name, after=after, limit=256, hidden=hidden):
+    while page := store.conversations.timeline(name, after=after, limit=_PAGE, hidden=hidden):
         yield from page
+        if len(page) < _PAGE:
+            return
         after = page[-1].position
 
 
-def paged(items: Iterable[T], size: int = 256) -> Iterator[list[T]]:
+def paged(items: Iterable[T], size: int = _PAGE) -> Iterator[list[T]]:
     """So that the store is asked about a page of them at a time."""
     rest = iter(items)
     return iter(lambda: list(islice(rest, size)), [])

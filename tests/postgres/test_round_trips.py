@@ -66,6 +66,20 @@ def test_a_command_reads_in_pages(filled, tmp_path, command):
     require_flat([count(*each) for each in enumerate(filled)])
 
 
+def test_an_owners_export_takes_26_round_trips_for_each_chat(store, url, tmp_path):
+    def count(owner, chats):
+        for n in range(chats):
+            store.conversations.update(name := f"{owner}{n}", owner=owner)
+            store.submissions.admit(name, "go")
+            (attempt := store.submissions.claim("worker")).stream().append("Done.")
+            attempt.complete()
+        with closing(Proxy(url)) as proxy:
+            assert main(["export", proxy.url, "--owner", owner, "-o", str(tmp_path / owner)]) == 0
+            return proxy.count()
+
+    require_flat([count("few", FEW) + 26 * (MANY - FEW), count("many", MANY)])
+
+
 def test_an_import_and_an_erasure_write_in_batches(filled, remote, proxy, tmp_path):
     imports, erasures = [], []
     for name, url in zip("ab", filled, strict=True):

@@ -74,12 +74,12 @@ class Replay(Feed[LogEntry]):
         self._runtime, self._conversation = runtime, conversation
         self._after, self._until = after, until
         self._token: int | None = None
-        self._begun = False
+        self._begun = self._ended = False
 
     async def next_page(self) -> Iterator[LogEntry] | None:
-        if not (rows := await self._runtime.read(self._read)):
+        if self._ended or not (rows := await self._runtime.read(self._read)):
             return None
-        self._after = rows[-1].position
+        self._after, self._ended = rows[-1].position, len(rows) < log.PAGE
         return map(log_entry, rows)
 
     def _read(self, sql: Connection) -> list[log.Logged]:
