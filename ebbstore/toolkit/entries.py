@@ -11,6 +11,7 @@ from ebbstore.application.maintenance.importing import PastEntry as PastEntry
 from ebbstore.domain.records import PURPOSES as PURPOSES
 from ebbstore.domain.text import INLINE_BYTES as INLINE_BYTES
 from ebbstore.domain.text import from_json
+from ebbstore.domain.turn_entries import TurnEntries as TurnEntries
 
 PAGE = 500
 

@@ -258,6 +258,25 @@ def test_a_reload_follows_each_queued_turn_even_past_a_failure(
     assert [each["metadata"]["state"] for each in messages[1::2]] == ["failed", "completed"]
 
 
+@revealing
+def test_a_delayed_turns_reply_is_found_behind_a_long_later_turn(open_page, claim, store, clock):
+    delayed = store.submissions.admit("chat", "Later", not_before=clock() + timedelta(days=1))
+    store.submissions.admit("chat", "Q")
+    attempt = claim()
+    with store.batch():
+        for number in range(600):
+            attempt.record(str(number), tool="count")
+    attempt.complete()
+    clock.advance(days=2)
+    say(attempt := claim()).emit("reasoning", "It is time.")
+    page = open_page().call("resumeStream")
+    page.until(lambda view: "It is time." in str(view["messages"]))
+    attempt.append("assistant", "Wake up.")
+    attempt.complete()
+    assert said(page.done()["messages"])[:2] == ["Later", "Wake up."]
+    assert store.submissions.answer(delayed.id) == "Wake up."
+
+
 def test_a_joined_follow_up_does_not_repeat_the_answer(open_page, claim):
     page = open_page().send("Q1")
     stream = say(attempt := claim(), "one ")

@@ -9,6 +9,7 @@ from ebbstore.domain import parts
 from ebbstore.domain.checks import LARGEST
 from ebbstore.domain.records import ANSWER, Chunk, Entry, Stream, Submission, SubmissionState
 from ebbstore.domain.refs import Value
+from ebbstore.domain.turn_entries import TurnEntries
 
 _PAGE = 500
 
@@ -73,16 +74,10 @@ def final(reader: Reader, run: Submission) -> Value | None:
 
 
 def _written(reader: Reader, run: Submission) -> list[Entry]:
-    """The shown entries of its turn. Turns run in order, so they end where a later one writes."""
-    found: list[Entry] = []
-    after, later = run.position, set[str | None]()
+    """The shown entries of its turn."""
+    turn, after = TurnEntries(run.id), run.position
     while page := reader.timeline(run.conversation, (after, LARGEST), _PAGE, -1):
-        for entry in page:
-            if entry.submission == run.id:
-                found.append(entry)
-            elif entry.kind == "submission":
-                later.add(entry.id)
-            elif found and entry.submission in later:
-                return found
+        if not turn.add(page) or len(page) < _PAGE:
+            break
         after = page[-1].position
-    return found
+    return turn.found

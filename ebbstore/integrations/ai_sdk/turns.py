@@ -12,7 +12,7 @@ from ebbstore.integrations.ai_sdk.requests import ChatRequest
 from ebbstore.integrations.core import format2_parts
 from ebbstore.integrations.core.feed import Follower
 from ebbstore.toolkit import ASKED, check_meta
-from ebbstore.toolkit.entries import PAGE, newest_first, no_sidecars
+from ebbstore.toolkit.entries import PAGE, TurnEntries, newest_first, no_sidecars
 
 METADATA, _MESSAGE_ID = "ai_sdk_metadata", "ai_sdk_id"
 _REPLACED = "This message has since been replaced or removed. Load the chat again."
@@ -117,18 +117,13 @@ async def to_resume(store: AsyncStore, conversation: str) -> list[str]:
 
 async def written(store: AsyncStore, id: str) -> list[Entry]:
     """A turn's entries, with the values that its answer shows."""
-    submission, found = await store.submissions.get(id), list[Entry]()
+    submission, turn = await store.submissions.get(id), TurnEntries(id)
     name, after = submission.conversation, submission.position
-    later: set[str | None] = set()
     while page := await store.conversations.timeline(name, after=after, limit=PAGE):
-        found += [entry for entry in page if entry.submission == id]
-        later |= {entry.id for entry in page if entry.kind == "submission"}
-        # Turns run in order, so once a later one writes, this one has written all.
-        is_over = any(e.submission in later and e.kind != "submission" for e in page)
-        if len(page) < PAGE or (is_over and not submission.not_before):
+        if not turn.add(page) or len(page) < PAGE:
             break
         after = page[-1].position
-    return await with_values(store, name, found, shown_in(found))
+    return await with_values(store, name, turn.found, shown_in(turn.found))
 
 
 def shown_in(turn: Sequence[Entry]) -> list[Entry]:
