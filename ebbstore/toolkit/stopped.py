@@ -71,19 +71,23 @@ async def before(own: Submission, history: History) -> list[Stopped]:
     shown = {entry.id for entry in told}
     # A stream stands for a question that was retracted.
     heads = [e for e in told if e.submission not in shown or e.id == e.submission]
-    later = {e.id for e in heads if e.kind == "submission" and e.position >= own.position}
-    ids = [*dict.fromkeys(e.submission for e in heads if e.submission and e.id not in later)]
+    # Turns run in the order of their admission, except delayed ones, which their streams place.
+    spoke = {e.submission: e.position for e in told if e.kind == "stream"}
+    later = {e.id for e in heads if e.position >= own.position and e.id not in spoke} | {own.id}
+    ids = [*dict.fromkeys(e.submission for e in heads if e.submission)]
+    ids = [id for id in ids if id not in later]
     found: list[Submission] = []
+    since = 0  # where the last that completed spoke
     while ids and len(found) < _MOST:
         ids, page = ids[:-_PAGE], await store.submissions.get_many(ids[-_PAGE:])
         for each in sorted(page.values(), key=lambda each: -each.position):
-            if each.queue != own.queue or each.position > own.position:
+            if each.queue != own.queue or spoke.get(each.id, 0) < since:
                 continue
             if each.state is SubmissionState.COMPLETED:
-                ids = []
-                break
-            if each.state.settled:
+                since = since or spoke.get(each.id, each.position)
+            elif each.state.settled:
                 found.append(each)
+        ids = [id for id in ids if spoke.get(id, 0) >= since]
     retried = {each.retry_of for each in (own, *found)}
     found = [each for each in reversed(found) if each.id in shown or each.id not in retried]
     return [Stopped(each, await _parts(store, each, shown), each.id in shown) for each in found]

@@ -254,6 +254,30 @@ async def test_a_stopped_answer_keeps_its_text(astore, clock, provider, handler_
     assert await next_prompt(astore, handler, provider) == expected
 
 
+@pytest.mark.parametrize("stopped", ["reminder", "question"])
+async def test_a_stopped_answer_keeps_its_text_beside_a_delayed_turn(
+    astore, clock, provider, handler_with, stopped
+):
+    handler, due = handler_with(ops(lambda _: None)), clock() + timedelta(hours=1)
+    reminder = await astore.submissions.admit("chat", "reminder", not_before=due)
+    question = await astore.submissions.admit("chat", "question")
+    expected = []
+    for name, each in ("question", question), ("reminder", reminder):
+        if name == stopped:
+            provider.replies(["High", " tide", STALL])
+            attempt, running = await start(astore, handler)
+            await shown(astore, each.id, "High tide")
+            await astore.submissions.abort(each.id)
+            await cancel(running)
+            await attempt.fail("stopped")
+        else:
+            provider.replies("Done.")
+            await finish(astore, each.id, handler)
+        expected += name, "High tide" if name == stopped else "Done."
+        clock.advance(hours=1)
+    assert await next_prompt(astore, handler, provider) == expected
+
+
 async def test_attachments_and_follow_ups_are_the_input(astore, provider, handler_with):
     files = [Attachment(b"\x89PNG", "image/png"), Attachment(b"a,b", "text/csv", "a.csv")]
     await astore.submissions.admit("chat", "Look", attachments=files)
