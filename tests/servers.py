@@ -95,9 +95,10 @@ class Postgres:
     def promote(self):
         self._run("pg_ctl", "promote", "-w")
 
-    def new_url(self):
+    def new_url(self, direct=False):
         """A store of its own, in a new schema."""
-        return f"{(self.pooler or self).url}?schema=test_{os.urandom(6).hex()}"
+        server = self if direct else self.pooler or self
+        return f"{server.url}?schema=test_{os.urandom(6).hex()}"
 
     def close(self):
         if self.pooler:

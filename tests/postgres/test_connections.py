@@ -14,6 +14,12 @@ pytestmark = pytest.mark.postgres_only
 
 
 @pytest.fixture
+def url(database, postgres):
+    """Never through a pooler, whose own connections the server would show."""
+    return postgres.new_url(direct=True)
+
+
+@pytest.fixture
 def named(url, schema):
     with Store(f"{url}&application_name={schema}", scheduler=False) as store:
         store.messages.append("chat", "user", "hi")
