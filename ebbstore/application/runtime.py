@@ -238,11 +238,8 @@ class AsyncRuntime(Runtime):
         super().__init__(engine)
         # Apart, so that stalled writes hold up no read, and long audits no short one. Each has few
         # threads, since more would only fight for the interpreter lock, unless it waits for others.
-        readers = self.transactions.database.READERS
-        self._readers = ThreadPoolExecutor(readers, "ebb-read")
-        self._callers = ThreadPoolExecutor(
-            _UPLOADS if engine.uploads else max(readers, 4), "ebb-call"
-        )
+        self._readers = ThreadPoolExecutor(self.transactions.database.READERS, "ebb-read")
+        self._callers = ThreadPoolExecutor(_UPLOADS if engine.uploads else 4, "ebb-call")
         self._writers = ThreadPoolExecutor(_UPLOADS if engine.uploads else 2, "ebb-stage")
         self._audits = ThreadPoolExecutor(_UPLOADS, "ebb-audit")
         self._slow = ThreadPoolExecutor(2 * _UPLOADS, "ebb-slow")  # uploads never take them all

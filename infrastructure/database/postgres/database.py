@@ -54,7 +54,7 @@ _SIZES = """
 
 class PostgresDatabase(Database):
     SYSTEM = "postgresql"
-    READERS = 4  # they mostly wait for the server. Twice that leaves connections for writes
+    READERS = 4  # they mostly wait for the server. With 4 callers, writes still get connections
 
     _session_type = Session
 
